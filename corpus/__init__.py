@@ -1,0 +1,1 @@
+"""Indexes that drafts come from: named corpora and the live history."""

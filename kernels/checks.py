@@ -1,0 +1,82 @@
+"""Argument checks that read only a tensor's metadata, so they never wait for the device."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from draftgram.kernels.errors import InputError
+
+TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def check_int(name: str, value: Any, low: int, high: int) -> int:
+    """Returns `value` as an int from `low` to `high`, both included."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise InputError(f"{name} must be an integer, not {value!r}")
+    if not low <= number <= high:
+        raise InputError(f"{name} must be from {low} to {high}, not {number}")
+    return number
+
+
+def check_tensor(
+    name: str,
+    tensor: Any,
+    dtypes: tuple[torch.dtype, ...],
+    shape: tuple[int | None, ...],
+    device: torch.device,
+) -> torch.Tensor:
+    """Checks dtype, device and shape; None in `shape` stands for any size."""
+    if not isinstance(tensor, torch.Tensor):
+        raise InputError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        wanted = " or ".join(str(dtype) for dtype in dtypes)
+        raise InputError(f"{name} must have dtype {wanted}, not {tensor.dtype}")
+    if tensor.device != device:
+        raise InputError(f"{name} must be on device {device}, not {tensor.device}")
+    actual = tensor.shape
+    if len(actual) == len(shape):
+        for size, wanted_size in zip(actual, shape, strict=True):
+            if wanted_size is not None and size != wanted_size:
+                break
+        else:
+            return tensor
+    wanted = ", ".join("*" if size is None else str(size) for size in shape)
+    raise InputError(f"{name} must have shape [{wanted}], not {list(actual)}")
+
+
+def token_array(name: str, ids: TokenIds) -> NDArray[np.int64]:
+    """Returns non-negative ids as a flat host array. A CUDA tensor costs a device wait."""
+    try:
+        array = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be a flat sequence of token ids: {error}") from None
+    if array.ndim != 1:
+        raise InputError(f"{name} must be a flat sequence of token ids, not {array.ndim}-d data")
+    if array.size and array.dtype.kind not in "iu":
+        raise InputError(f"{name} must hold integers of at most 64 bits, not {array.dtype}")
+    tokens = array.astype(np.int64, copy=False)
+    if tokens.size and tokens.min() < 0:
+        raise InputError(f"{name} holds the negative token id {tokens.min()}")
+    return tokens
+
+
+def fold_placeholders(ids: NDArray[np.int64], vocab_size: int) -> NDArray[np.int32]:
+    """Narrows ids to int32. Wider media placeholders are hashed, and stay above the vocabulary."""
+    limit = np.iinfo(np.int32).max
+    if not ids.size or ids.max() <= limit:
+        return ids.astype(np.int32)
+    mixed = (ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)
+    folded = (mixed % np.uint64(limit - vocab_size)).astype(np.int64) + vocab_size
+    return np.where(ids > limit, folded, ids).astype(np.int32)

@@ -1,0 +1,71 @@
+// Types and constants that every kernel shares, in every build.
+#pragma once
+
+#if defined(__CUDACC_RTC__)
+typedef unsigned char uint8_t;
+typedef int int32_t;
+typedef unsigned int uint32_t;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+#define DG_FN __device__ __forceinline__
+#ifndef offsetof
+#define offsetof(type, member) static_cast<uint64_t>(__INTADDR__(&((type*)0)->member))
+#endif
+#else
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+#define DG_FN inline
+#endif
+
+namespace dg {
+
+// Mirrored in limits.py.
+constexpr int kMaxNodes = 64;
+constexpr int kTokenBits = 20;
+constexpr int kMaxCorpora = 256;
+
+// Mirrored in status.py.
+enum Status : int32_t {
+  kRunning = 0,
+  kStopped = 1,
+  kLength = 2,
+  kBadLogits = 3,
+  kGrammarFailed = 4,
+  kSkipped = 5,
+  kBadSlot = 6,
+  kBadTree = 7,
+  kContextFull = 8,
+};
+
+// A caller's int32 or int64 vector or matrix, read in place.
+struct Indices {
+  const void* data;
+  int64_t row_stride;
+  int64_t column_stride;
+  int64_t wide;
+};
+
+DG_FN int64_t at(const Indices& indices, int64_t row, int64_t column = 0) {
+  const int64_t offset = row * indices.row_stride + column * indices.column_stride;
+  return indices.wide ? static_cast<const int64_t*>(indices.data)[offset]
+                      : static_cast<const int32_t*>(indices.data)[offset];
+}
+
+template <class T>
+DG_FN T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+DG_FN T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+DG_FN T clamp(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+}  // namespace dg

@@ -1,0 +1,81 @@
+"""A kernel's argument struct, filled from Python. The same bytes go to every back end."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from draftgram.kernels.checks import INDEX_DTYPES
+from draftgram.kernels.errors import InputError
+from draftgram.kernels.runtime.source import Source
+
+
+class Args:
+    """Checks each tensor against its field's C type and the device, and keeps it alive.
+
+    Sizes are the launcher's to check. `raw` is the struct itself, the fast way to set a scalar.
+    """
+
+    def __init__(self, source: Source, struct: str, device: torch.device, raw: Any = None) -> None:
+        self._fields, layout = source.struct(struct)
+        self._device = device
+        self.raw: Any = layout() if raw is None else raw
+        self.address = ctypes.addressof(self.raw)
+        self.tensors: dict[str, torch.Tensor | None] = {}
+        self.nested = {
+            name: Args(source, field.type, device, getattr(self.raw, name))
+            for name, field in self._fields.items()
+            if isinstance(getattr(self.raw, name), ctypes.Structure)
+        }
+
+    def set(self, **values: Any) -> None:
+        """Sets scalars, pointers (a tensor or None), `Indices` (likewise) and structs (a dict)."""
+        for name, value in values.items():
+            field = self._fields[name]
+            if field.type == "Indices":
+                self.set_indices(name, value)
+            elif field.dtypes is not None:
+                self._set_pointer(name, value, field.dtypes)
+            elif isinstance(value, Mapping):
+                self.nested[name].set(**value)
+            else:
+                setattr(self.raw, name, value)
+
+    def set_indices(self, name: str, tensor: torch.Tensor | None) -> None:
+        """Points an `Indices` field at an int32 or int64 vector or matrix, with any strides."""
+        indices = self.nested[name]
+        raw = indices.raw
+        if tensor is None:
+            raw.data = 0
+        else:
+            dtype = tensor.dtype
+            if dtype not in INDEX_DTYPES or tensor.device != self._device:
+                self._refuse(name, tensor, INDEX_DTYPES)
+            strides = tensor.stride()
+            raw.data = tensor.data_ptr()
+            raw.row_stride = strides[0]
+            raw.column_stride = strides[-1]
+            raw.wide = dtype is torch.int64
+        indices.tensors["data"] = tensor
+
+    def _set_pointer(
+        self, name: str, tensor: torch.Tensor | None, dtypes: tuple[torch.dtype, ...]
+    ) -> None:
+        if tensor is not None:
+            if tensor.device != self._device or (dtypes and tensor.dtype not in dtypes):
+                self._refuse(name, tensor, dtypes)
+            # A void pointer comes with its own type and strides.
+            if dtypes and not tensor.is_contiguous():
+                raise InputError(f"{name} must be contiguous")
+        setattr(self.raw, name, 0 if tensor is None else tensor.data_ptr())
+        self.tensors[name] = tensor
+
+    def _refuse(self, name: str, tensor: torch.Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+        wanted = " or ".join(map(str, dtypes)) or "a tensor"
+        raise InputError(
+            f"{name} must be {wanted} on device {self._device}, "
+            f"not {tensor.dtype} on {tensor.device}"
+        )

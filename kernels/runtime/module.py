@@ -1,0 +1,36 @@
+"""A C++ source, built and loaded for one device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from draftgram.kernels.runtime.args import Args
+from draftgram.kernels.runtime.cuda import CudaModule
+from draftgram.kernels.runtime.host import HostModule
+from draftgram.kernels.runtime.source import Source
+
+
+class Kernel(NamedTuple):
+    """A kernel with arguments of its own. It belongs to one thread at a time."""
+
+    args: Args
+    launch: Callable[[int], None]
+    """Runs that many blocks with the arguments as they stand."""
+
+
+def load_kernel(file: str, name: str, device: torch.device, **fields: Any) -> Kernel:
+    """Returns kernel `name` of csrc/`file`, with `fields` set. Builds the file if need be."""
+    source, module = _load(file, device)
+    args = Args(source, source.kernels[name].args, device)
+    args.set(**fields)
+    return Kernel(args, module.bind(name, args))
+
+
+@cache
+def _load(file: str, device: torch.device) -> tuple[Source, CudaModule | HostModule]:
+    source = Source(file)
+    return source, CudaModule(source, device) if device.type == "cuda" else HostModule(source)

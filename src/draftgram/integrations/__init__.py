@@ -1,0 +1,1 @@
+"""Adapters for engines and servers. Each imports its own dependencies."""
