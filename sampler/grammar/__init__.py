@@ -1,0 +1,1 @@
+"""Grammars: compiled in worker processes, matched on the host while decoding."""

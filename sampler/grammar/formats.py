@@ -1,0 +1,173 @@
+"""Checks a grammar request and reduces it to what a worker needs. Cheap: callers wait for it."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, get_args
+
+from draftgram.kernels.errors import GrammarError
+
+Layout: TypeAlias = Literal["free", "compact", "spaced"]
+
+# The fields of each format beside "type" and "strict".
+_FIELDS = {
+    "text": (),
+    "json_object": (),
+    "json_schema": ("json_schema",),
+    "regex": ("regex",),
+    "ebnf": ("ebnf",),
+    "choice": ("choice",),
+    "structural_tag": ("format", "structures", "triggers"),
+}
+_ALL_BUT_BRACKETS = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|[^"\[\]{}]++')
+
+
+@dataclass(frozen=True)
+class JsonStyle:
+    """The choices that a schema leaves open."""
+
+    layout: Layout
+    max_whitespace: int
+    extra_keys: bool
+
+
+@dataclass(frozen=True)
+class Source:
+    """A grammar to compile. `text` is JSON, and `field` names its place in the request."""
+
+    kind: str
+    field: str
+    text: str
+    strict: bool
+    style: JsonStyle
+
+    def key(self) -> bytes:
+        identity = f"{self.kind} {self.strict} {self.style} {self.text}"
+        return hashlib.sha256(identity.encode()).digest()
+
+
+def read_spec(spec: Any, style: JsonStyle, max_bytes: int) -> Source | None:
+    """Returns None where the request asks for no grammar."""
+    if style.layout not in get_args(Layout):
+        raise _wrong("layout", "'free', 'compact' or 'spaced'", style.layout)
+    spec = _as_mapping(spec)
+    kind = spec.get("type")
+    if not isinstance(kind, str) or kind not in _FIELDS:
+        hint = ""
+        if kind in ("object", "array") or "properties" in spec:
+            hint = ". A schema goes in {'type': 'json_schema', 'json_schema': {'schema': ...}}"
+        raise GrammarError(f"{_wrong('type', 'one of ' + ', '.join(_FIELDS), kind)}{hint}")
+    _refuse_other_fields(spec, "", ("type", "strict", *_FIELDS[kind]))
+    strict = _flag("strict", spec.get("strict"))
+    field, body = kind, spec.get(kind)
+    match kind:
+        case "text":
+            return None
+        case "json_object":
+            kind, body = "json_schema", {"type": "object"}
+        case "json_schema":
+            if not isinstance(body, Mapping):
+                raise _wrong(field, "an object that holds 'schema'", body)
+            _refuse_other_fields(body, "json_schema.", ("schema", "name", "description", "strict"))
+            if not isinstance(body.get("name"), str | None):
+                raise _wrong("json_schema.name", "a string", body["name"])
+            strict |= _flag("json_schema.strict", body.get("strict"))
+            field = "json_schema.schema"
+            body = _schema(field, body.get("schema"))
+        case "regex" | "ebnf" if not isinstance(body, str):
+            raise _wrong(field, "a string", body)
+        case "choice":
+            if not (isinstance(body, list | tuple) and body and {*map(type, body)} == {str}):
+                raise _wrong(field, "a list of one or more strings", body)
+        case "structural_tag":
+            body = _tag(spec)
+    return Source(kind, field, _encode(field, body, max_bytes), strict, style)
+
+
+def check_depth(source: Source, max_depth: int) -> None:
+    brackets = _ALL_BUT_BRACKETS.sub("", source.text)
+    depth = max(itertools.accumulate(1 if c in "[{" else -1 for c in brackets), default=0)
+    if depth > max_depth:
+        raise GrammarError(f"{source.field} nests {depth} levels deep; max_depth is {max_depth}")
+
+
+def _as_mapping(spec: Any) -> Mapping[str, Any]:
+    if isinstance(spec, Mapping):
+        return spec
+    if _is_model_class(spec):
+        return {"type": "json_schema", "json_schema": {"schema": spec}}
+    if hasattr(spec, "model_dump") and hasattr(spec, "type"):
+        # A server's parsed `response_format`, or an `xgrammar.StructuralTag`.
+        return dict(spec.model_dump(by_alias=True))
+    raise _wrong("a grammar", "a dict with a 'type', or a Pydantic model class", spec)
+
+
+def _is_model_class(value: Any) -> bool:
+    return isinstance(value, type) and hasattr(value, "model_json_schema")
+
+
+def _schema(field: str, schema: Any) -> Any:
+    if _is_model_class(schema):
+        try:
+            return schema.model_json_schema()
+        except Exception as error:  # A model's own hooks may raise anything.
+            raise GrammarError(f"{field}: {schema.__name__} has no JSON schema: {error}") from error
+    if not isinstance(schema, dict | bool):
+        raise _wrong(field, "a JSON schema object or a Pydantic model class", schema)
+    return schema
+
+
+def _tag(spec: Mapping[str, Any]) -> dict[str, Any]:
+    if spec.get("structures") is None and spec.get("triggers") is None:
+        if not isinstance(spec.get("format"), dict):
+            raise _wrong("format", "an object", spec.get("format"))
+        return {"format": spec["format"]}
+    if spec.get("format") is not None:
+        raise GrammarError("format cannot be given together with structures and triggers")
+    for name in ("structures", "triggers"):
+        if not isinstance(spec.get(name), list | tuple):
+            raise _wrong(name, "a list", spec.get(name))
+    structures = []
+    for index, item in enumerate(spec["structures"]):
+        if not isinstance(item, Mapping) or not {"begin", "schema", "end"} <= item.keys():
+            raise _wrong(f"structures[{index}]", "an object with begin, schema and end", item)
+        schema = _schema(f"structures[{index}].schema", item["schema"])
+        structures.append({"begin": item["begin"], "schema": schema, "end": item["end"]})
+    return {"structures": structures, "triggers": spec["triggers"]}
+
+
+def _encode(field: str, body: Any, max_bytes: int) -> str:
+    try:
+        # Keys keep their order, which is the order of the properties in the output.
+        text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
+        size = len(text.encode())
+    except RecursionError:
+        raise GrammarError(f"{field} nests far deeper than max_depth") from None
+    except (TypeError, ValueError) as error:
+        raise GrammarError(f"{field} is not JSON data: {error}") from None
+    if size > max_bytes:
+        raise GrammarError(f"{field} takes {size} bytes; max_bytes is {max_bytes}")
+    return text
+
+
+def _flag(field: str, value: Any) -> bool:
+    if not isinstance(value, bool | None):
+        raise _wrong(field, "true or false", value)
+    return bool(value)
+
+
+def _refuse_other_fields(fields: Mapping[str, Any], prefix: str, known: tuple[str, ...]) -> None:
+    # A misplaced schema or a misspelt "strict" would otherwise go unenforced in silence.
+    for name, value in fields.items():
+        if name not in known and value is not None:
+            raise GrammarError(f"{prefix}{name} is not a field here; these are: {', '.join(known)}")
+
+
+def _wrong(field: str, wanted: str, value: Any) -> GrammarError:
+    return GrammarError(f"{field} must be {wanted}, not {reprlib.repr(value)}")

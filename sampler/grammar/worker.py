@@ -1,0 +1,121 @@
+"""The processes that compile. Run as a program, this is the nursery that forks the workers.
+
+Only a process can be stopped in the middle of native code, and importing xgrammar takes seconds.
+So the nursery, a fresh interpreter with no threads and no GPU, imports it once, and a worker
+that is lost costs one fork.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import resource
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import xgrammar
+
+from draftgram.kernels.errors import GrammarError
+from draftgram.sampler.grammar.formats import Source
+from draftgram.sampler.grammar.translate import translate
+
+_WORKER_MEMORY = 8 << 30
+_LARGEST_GRAMMAR = 256 << 20
+_RULE_CACHE_BYTES = 64 << 20
+_LOG_PREFIX = re.compile(r"\[\d\d:\d\d:\d\d\] \S+:\d+: (Check failed: .*? is false: )?")
+
+
+def run_nursery(control: socket.socket, parent: int) -> None:
+    """Forks a worker for each socket that arrives, for as long as the parent lives."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    control.settimeout(1)
+    # A fork of the parent may hold the socket open, so its end of file is not enough.
+    while os.getppid() == parent:
+        try:
+            _, sockets, _, _ = socket.recv_fds(control, 1, 1)
+        except TimeoutError:
+            continue
+        if not sockets:
+            break
+        if os.fork() == 0:
+            try:
+                control.close()
+                _serve(Connection(sockets[0]))
+            except (EOFError, ConnectionError):
+                pass
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        os.close(sockets[0])
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _serve(client: Connection) -> None:
+    threading.Thread(target=_exit_on_hangup, args=(client,), daemon=True).start()
+    _limit_memory()
+    compiler = xgrammar.GrammarCompiler(
+        xgrammar.TokenizerInfo.deserialize_json(client.recv_bytes().decode()),
+        max_threads=min(8, os.cpu_count() or 1),
+        cache_limit_bytes=_RULE_CACHE_BYTES,
+    )
+    client.send(os.getpid())
+    while True:
+        source, deadline = client.recv()
+        # The signal has no handler, so the kernel ends this process whatever it is doing.
+        signal.setitimer(signal.ITIMER_REAL, deadline)
+        unenforced, serialized = _compile(compiler, source)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        client.send(unenforced)
+        client.send_bytes(serialized.encode())
+
+
+def _compile(
+    compiler: xgrammar.GrammarCompiler, source: Source
+) -> tuple[tuple[str, ...] | None, str]:
+    """Returns the unenforced keywords and the grammar, or None and what went wrong."""
+    try:
+        translation = translate(source)
+        if source.kind == "structural_tag":
+            compiled = compiler.compile_structural_tag(translation.text)
+        else:
+            compiled = compiler.compile_grammar(translation.text)
+        if compiled.memory_size_bytes > _LARGEST_GRAMMAR:
+            raise GrammarError(f"it compiles to more than {_LARGEST_GRAMMAR >> 20} MiB")
+        return translation.unenforced, compiled.serialize_json()
+    except RecursionError:
+        return None, "it nests too deeply"
+    except MemoryError:
+        return None, "compiling it takes too much memory"
+    except Exception as error:  # xgrammar's errors share no base class.
+        return None, _LOG_PREFIX.sub("", str(error)).strip()
+
+
+def _exit_on_hangup(client: Connection) -> None:
+    poller = select.poll()
+    poller.register(client, select.POLLHUP)
+    poller.poll()
+    os._exit(0)
+
+
+def _limit_memory() -> None:
+    """Keeps a grammar that explodes from taking the server's memory with it."""
+    pages = Path("/proc/self/statm")
+    if pages.exists():
+        limit = int(pages.read_text().split()[0]) * resource.getpagesize() + _WORKER_MEMORY
+        soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+        if soft == resource.RLIM_INFINITY or limit < soft:
+            resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+if __name__ == "__main__":
+    run_nursery(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
