@@ -1,0 +1,101 @@
+"""Turns a source into a trie on the device, within the budget."""
+
+from __future__ import annotations
+
+import os
+import threading
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from draftgram.corpus.catalog import Catalog
+from draftgram.corpus.change import CANCELLED, Change, Stage
+from draftgram.corpus.documents import text_pieces
+from draftgram.corpus.files import read_corpus
+from draftgram.corpus.index_file import is_index_file, load_index
+from draftgram.corpus.side_stream import SideStream
+from draftgram.corpus.trie import Trie
+from draftgram.corpus.trie_build import build_trie
+from draftgram.kernels.checks import TokenIds
+from draftgram.kernels.errors import CorpusError
+from draftgram.kernels.trie_build import BOUNDARY
+
+Source: TypeAlias = str | os.PathLike[str] | Iterable[TokenIds]
+
+_MAX_BUILDS = 2
+
+
+class Loader:
+    """Runs on the thread that calls it, and several threads may."""
+
+    def __init__(
+        self, catalog: Catalog, side_stream: SideStream, vocab_size: int, tokenizer: Any
+    ) -> None:
+        self._catalog = catalog
+        self._side_stream = side_stream
+        self._vocab_size = vocab_size
+        self._tokenizer = tokenizer
+        self._builds = threading.Semaphore(_MAX_BUILDS)
+
+    def load(self, change: Change, source: Source) -> None:
+        """Leaves the trie in `change`."""
+        if not isinstance(source, str | os.PathLike):
+            self._build(change, source)
+        elif is_index_file(Path(source)):
+            self._load_index(change, Path(source))
+        else:
+            self._build(change, read_corpus(Path(source), self._tokenizer))
+
+    def _build(self, change: Change, documents: Iterable[TokenIds]) -> None:
+        pieces = []
+        for piece, tokens in text_pieces(_until_stopped(change, documents), self._vocab_size):
+            self._catalog.reserve(change, tokens)
+            pieces.append(piece)
+        if not change.tokens:
+            raise CorpusError("it holds no tokens")
+        with self._turn_to_build(change):
+            text = np.concatenate(pieces)
+            pieces.clear()
+            trie = build_trie(text, self._vocab_size, cancelled=lambda: change.stopped)
+            self._upload(change, trie)
+
+    def _load_index(self, change: Change, path: Path) -> None:
+        with self._turn_to_build(change):
+            trie = load_index(path, self._vocab_size, self._tokenizer)
+            self._catalog.reserve(change, int(np.count_nonzero(trie.text.numpy() != BOUNDARY)))
+            self._upload(change, trie)
+
+    def _upload(self, change: Change, trie: Trie) -> None:
+        self._advance(change, "uploading")
+        change.checksum = zlib.crc32(trie.text.numpy().data)
+        trie = self._side_stream.upload(trie)
+        with self._catalog.lock:
+            self._advance(change, "agreeing")
+            change.trie = trie
+
+    def _advance(self, change: Change, stage: Stage) -> None:
+        with self._catalog.lock:
+            if change.stopped:
+                raise CorpusError(CANCELLED)
+            change.stage = stage
+
+    @contextmanager
+    def _turn_to_build(self, change: Change) -> Iterator[None]:
+        self._advance(change, "building")
+        while not self._builds.acquire(timeout=0.05):
+            self._advance(change, "building")
+        try:
+            yield
+        finally:
+            self._builds.release()
+
+
+def _until_stopped(change: Change, documents: Iterable[TokenIds]) -> Iterator[TokenIds]:
+    for document in documents:
+        if change.stopped:
+            raise CorpusError(CANCELLED)
+        yield document

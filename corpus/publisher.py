@@ -1,0 +1,141 @@
+"""Brings committed changes into the kernels' table, between steps."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+
+from draftgram.corpus.side_stream import SideStream
+from draftgram.corpus.table import CorpusTable, Counter
+from draftgram.corpus.trie import Trie
+from draftgram.kernels.runtime.device import is_capturing
+
+_NEVER = sys.maxsize
+
+
+@dataclass(eq=False)
+class Corpus:
+    corpus_id: str
+    tokens: int
+    pinned: bool
+    trie: Trie
+    row: int
+    first_step: int = 0
+    written: torch.cuda.Event | None = None
+    """Until the stream has passed this, the row's counters are those of its last holder."""
+
+
+class Publisher:
+    """`sync` belongs to the decode thread; the rest is safe from any."""
+
+    def __init__(self, table: CorpusTable, side_stream: SideStream) -> None:
+        self.steps = 0
+        self._table = table
+        self._device = table.keys.device
+        self._side_stream = side_stream
+        self._changed = threading.Condition()
+        self._due = _NEVER
+        self._published: dict[int, Corpus] = {}
+        self._scheduled: deque[tuple[int, dict[int, Corpus | None]]] = deque()
+        self._holds: dict[Hashable, int] = {}
+        self._disposal = ThreadPoolExecutor(1, "draftgram-free")
+
+    def sync(self) -> None:
+        self.steps += 1
+        if self.steps >= self._due and not is_capturing(self._device):
+            with self._changed:
+                self._changed.wait_for(lambda: all(h > self.steps for h in self._holds.values()))
+                while self._scheduled and self._scheduled[0][0] <= self.steps:
+                    self._write(self._scheduled[0][1])
+                    self._scheduled.popleft()
+                self._update_due()
+
+    def schedule(self, step: int, rows: dict[int, Corpus | None]) -> None:
+        """Has the first sync from number `step` on write `rows`, after those scheduled before."""
+        with self._changed:
+            if self._scheduled and step <= self._scheduled[-1][0]:
+                # A corpus that is superseded here was never read, so an idle server frees it now.
+                self._scheduled[-1][1].update(rows)
+            else:
+                self._scheduled.append((step, rows))
+            self._update_due()
+
+    def hold(self, holder: Hashable, slack: int) -> int:
+        """Returns the number of a sync that has not begun, and will wait for `release`."""
+        with self._changed:
+            # `sync` counts and then reads `_due`, without the lock. So write first, then read.
+            self._due = 0
+            step = self._holds[holder] = self.steps + 1 + slack
+            self._update_due()
+            return step
+
+    def release(self, holder: Hashable) -> None:
+        with self._changed:
+            if self._holds.pop(holder, None) is not None:
+                self._update_due()
+                self._changed.notify_all()
+
+    @property
+    def nbytes(self) -> int:
+        with self._changed:
+            held = [corpus for _, rows in self._scheduled for corpus in rows.values() if corpus]
+            return sum(corpus.trie.nbytes for corpus in (*held, *self._published.values()))
+
+    def usage(self, corpora: Iterable[Corpus]) -> dict[Corpus, tuple[int, int]]:
+        """Drafts offered and accepted, for those of `corpora` that kernels have seen."""
+        seen = [
+            corpus
+            for corpus in corpora
+            if self._is_published(corpus) and self._side_stream.has_passed(corpus.written)
+        ]
+        counters = self._side_stream.download(self._table.counters) if seen else []
+        return {
+            corpus: (counters[corpus.row][Counter.OFFERED], counters[corpus.row][Counter.ACCEPTED])
+            for corpus in seen
+            if self._is_published(corpus)
+        }
+
+    def close(self) -> None:
+        with self._changed:
+            self._scheduled.clear()
+            self._write(dict.fromkeys(self._published))
+            self._update_due()
+        self._disposal.shutdown()
+
+    def _is_published(self, corpus: Corpus) -> bool:
+        with self._changed:
+            return self._published.get(corpus.row) is corpus
+
+    def _update_due(self) -> None:
+        first = self._scheduled[0][0] if self._scheduled else _NEVER
+        self._due = min([first, *self._holds.values()])
+
+    def _write(self, rows: dict[int, Corpus | None]) -> None:
+        retired = [self._published[row] for row in rows if row in self._published]
+        for row, corpus in rows.items():
+            if corpus is not None:
+                self._table.publish(row, corpus.corpus_id, corpus.trie)
+                corpus.first_step = self.steps
+                if self._device.type == "cuda":
+                    corpus.written = torch.cuda.current_stream(self._device).record_event()
+                self._published[row] = corpus
+            elif self._published.pop(row, None):
+                self._table.withdraw(row)
+        if self._device.type == "cuda":
+            # The allocator then holds the memory back until this stream's kernels have finished.
+            stream = torch.cuda.current_stream(self._device)
+            for old in retired:
+                for array in old.trie:
+                    array.record_stream(stream)
+        elif retired:
+            # Giving gigabytes back to the system takes longer than a step. While the
+            # interpreter exits, no thread will take the job, and it is done here after all.
+            with suppress(RuntimeError):
+                self._disposal.submit(retired.clear)

@@ -1,0 +1,105 @@
+"""Copies between host and device that neither hold up the decode stream nor break a capture."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from draftgram.corpus.trie import Trie
+from draftgram.kernels.errors import BackendError
+from draftgram.kernels.runtime.device import cuda_extra
+from draftgram.kernels.runtime.staging import Staging
+
+# Small enough that a step's own uploads wait for the copy engine for well under a millisecond.
+_PIECE_BYTES = 1 << 20
+_RING_BYTES = 4 * _PIECE_BYTES
+
+
+class SideStream:
+    """Safe from any thread. On the CPU there is nothing to copy."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._staging = Staging(device, _RING_BYTES)
+        self._staging_lock = threading.Lock()
+
+    def upload(self, trie: Trie) -> Trie:
+        """Returns once the copy is complete, so that any stream may read it."""
+        if self._device.type != "cuda":
+            return trie
+        with _entered(self._device) as stream:
+            copies = [torch.empty_like(array, device=self._device) for array in trie]
+            for array, copy in zip(trie, copies, strict=True):
+                source, destination = array.view(-1).numpy(), copy.view(-1)
+                step = _PIECE_BYTES // source.itemsize
+                for start in range(0, len(source), step):
+                    piece = slice(start, start + step)
+                    with self._staging_lock:
+                        self._staging.upload(destination[piece], source[piece])
+            stream.synchronize()
+        return Trie(*copies)
+
+    def has_passed(self, event: torch.cuda.Event | None) -> bool:
+        if event is None:
+            return True
+        with _entered(self._device):
+            return event.query()
+
+    def download(self, tensor: torch.Tensor) -> list[Any]:
+        """The values as they stand, without the updates that are still queued elsewhere."""
+        if self._device.type != "cuda":
+            return tensor.tolist()
+        with _entered(self._device):
+            return tensor.cpu().tolist()
+
+
+@contextmanager
+def _entered(device: torch.device) -> Iterator[torch.cuda.Stream]:
+    driver = _driver()
+    context, stream = _context_and_stream(device.index)
+    with ExitStack() as undo:
+        # Otherwise a new thread would start on device 0, and create a context there.
+        _checked(driver.cuCtxPushCurrent(context))
+        undo.callback(driver.cuCtxPopCurrent)
+        # While any thread captures in torch's default mode, allocations and waits are illegal
+        # in all threads but those in relaxed mode.
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        (previous,) = _checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+        undo.callback(driver.cuThreadExchangeStreamCaptureMode, previous)
+        with torch.cuda.stream(stream):
+            yield stream
+
+
+@functools.cache
+def _context_and_stream(index: int) -> tuple[Any, torch.cuda.Stream]:
+    """A stream of our own, for good: torch's are pooled, and one of them may be capturing."""
+    driver = _driver()
+    (device,) = _checked(driver.cuDeviceGet(index))
+    (context,) = _checked(driver.cuDevicePrimaryCtxRetain(device))
+    _checked(driver.cuCtxPushCurrent(context))
+    try:
+        (handle,) = _checked(
+            driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        )
+        return context, torch.cuda.ExternalStream(int(handle), torch.device("cuda", index))
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def _driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise BackendError(f"cuda-bindings is missing: install {cuda_extra()}") from None
+    return driver
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if int(result[0]):
+        raise BackendError(f"the CUDA driver answered {result[0].name}")
+    return result[1:]
