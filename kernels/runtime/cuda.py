@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -29,8 +30,9 @@ class CudaModule:
     def __init__(self, source: Source, device: torch.device) -> None:
         try:
             import cupy
-        except ImportError:
-            raise BackendError(f"CuPy is missing: install {cuda_extra()}") from None
+        except ImportError as error:
+            # The chained error tells a broken installation from an absent one.
+            raise BackendError(f"CuPy is missing: install {cuda_extra()}") from error
         major, minor = torch.cuda.get_device_capability(device)
         self._cupy = cupy
         self._source = source
@@ -39,22 +41,24 @@ class CudaModule:
         self._module = cupy.RawModule(path=str(build_cubin(source, 10 * major + minor)))
 
     def bind(self, kernel: str, args: Args) -> Callable[[int], None]:
-        with self._cupy.cuda.Device(self._device.index):
-            function = self._module.get_function(kernel)
+        # torch's guard, not CuPy's, whose exit would create a context on the previous device.
+        index = self._device.index
+        with torch.cuda.device(index):
+            function = self._module.get_function(kernel)  # Loads it now, not in a step.
         block = (self._source.kernels[kernel].threads, 1, 1)
         # CuPy passes a one-element array by value, and the driver copies it at launch.
-        size = len(bytes(args.raw))
+        size = ctypes.sizeof(args.raw)
         packed = (np.frombuffer(args.raw, dtype=np.dtype([("args", np.uint8, (size,))])),)
 
         def launch(blocks: int) -> None:
-            if blocks:
-                with self._cupy.cuda.Device(self._device.index), self._current_stream():
-                    function((blocks, 1, 1), block, packed)
+            if blocks:  # CuPy would round an empty grid up to one block.
+                with torch.cuda.device(index):
+                    function((blocks, 1, 1), block, packed, stream=self._current_stream())
 
         return launch
 
     def _current_stream(self) -> Any:
-        handle = torch.cuda.current_stream(self._device).cuda_stream
+        handle = torch.cuda.current_stream(self._device.index).cuda_stream
         if handle not in self._streams:
             self._streams[handle] = self._cupy.cuda.Stream.from_external(_StreamHandle(handle))
         return self._streams[handle]

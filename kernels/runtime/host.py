@@ -38,9 +38,8 @@ def compiler() -> tuple[str, ...]:
 
 
 def build_library(source: Source) -> Path:
-    import tvm_ffi
-    from tvm_ffi import libinfo
-
+    tvm_ffi = _tvm_ffi()
+    libinfo = tvm_ffi.libinfo
     command = (*compiler(), *_FLAGS, *shlex.split(os.environ.get("DRAFTGRAM_CXXFLAGS", "")))
     unit = source.translation_unit()
 
@@ -63,12 +62,18 @@ def build_library(source: Source) -> Path:
 
 class HostModule:
     def __init__(self, source: Source) -> None:
-        import tvm_ffi
-
-        self._library: Any = tvm_ffi.load_module(str(build_library(source)))
+        self._library = _tvm_ffi().load_module(str(build_library(source)))
 
     def bind(self, kernel: str, args: Args) -> Callable[[int], None]:
         return partial(self._library[kernel], args.address)
+
+
+def _tvm_ffi() -> Any:
+    try:
+        import tvm_ffi.libinfo
+    except ImportError as error:
+        raise BackendError("TVM FFI is missing: install apache-tvm-ffi") from error
+    return tvm_ffi
 
 
 @cache

@@ -9,6 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from draftgram.kernels.errors import InputError
+from draftgram.kernels.runtime.device import is_capturing
+
 _ALIGNMENT = 16
 
 
@@ -17,17 +20,29 @@ class Staging:
 
     def __init__(self, device: torch.device, nbytes: int) -> None:
         self._device = device
-        self.nbytes = _aligned(nbytes) if device.type == "cuda" else 0
-        self._ring = torch.empty(self.nbytes, dtype=torch.uint8, pin_memory=self.nbytes > 0)
+        self.nbytes = _aligned(max(nbytes, 1)) if device.type == "cuda" else 0
+        # Engines build their workers with a GPU as torch's default device.
+        self._ring = torch.empty(
+            self.nbytes, dtype=torch.uint8, device="cpu", pin_memory=self.nbytes > 0
+        )
         self._written = 0
         self._in_flight: deque[tuple[int, torch.cuda.Event]] = deque()
 
     def upload(self, destination: torch.Tensor, values: NDArray[Any]) -> None:
         """Copies `values` into a contiguous tensor of the same shape, on the current stream."""
+        # Refused on the CPU too, so that tests there find it.
+        if not destination.is_contiguous():
+            raise InputError("an upload's destination must be contiguous")
         if not self.nbytes:
             destination.numpy()[...] = values
             return
-        flat, source = destination.view(-1), np.ravel(values)
+        if is_capturing(self._device):
+            raise InputError(
+                "requests and corpora cannot change while a CUDA graph is being captured; "
+                "make the call between replays"
+            )
+        flat = destination.view(-1)
+        source = np.broadcast_to(values, destination.shape).reshape(-1)
         step = self.nbytes // flat.element_size()
         for start in range(0, flat.numel(), step):
             self._upload_piece(flat[start : start + step], source[start : start + step])
