@@ -13,8 +13,9 @@ from draftgram.kernels.runtime.module import load_kernel
 
 # Mirrored in csrc/trie_format.cuh.
 BOUNDARY = -1
-LEVELS = 6
+ORDERS = (0, 1, 2, 3, 4, 8, 16)
 TOP_SUCCESSORS = 8
+MAX_COUNT = 4095
 
 MAX_OFFSET = 2**31 - 1
 """The most elements that any array of a trie may have."""
@@ -57,9 +58,9 @@ def _build_levels(
     successors: list[Int32Array] = []
     rows = np.zeros((1, 3), np.int32)
     occurrences = largest = len(text)
-    for level in range(LEVELS + 1):
+    for level, order in enumerate(ORDERS):
         nodes.append(rows)
-        extended = occurrences if level < LEVELS else 0
+        extended = occurrences if order < ORDERS[-1] else 0
         children = np.empty((extended // 2, 3), np.int32)
         new_edges = np.empty((extended, 2), np.int32)
         new_successors = np.empty(min(occurrences, len(rows) * TOP_SUCCESSORS), np.int32)
