@@ -7,7 +7,7 @@ import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,16 +17,25 @@ from draftgram.corpus.change import CANCELLED, Change, Stage
 from draftgram.corpus.documents import text_pieces
 from draftgram.corpus.files import read_corpus
 from draftgram.corpus.index_file import is_index_file, load_index
+from draftgram.corpus.paths import PathLike
 from draftgram.corpus.side_stream import SideStream
 from draftgram.corpus.trie import Trie
 from draftgram.corpus.trie_build import build_trie
 from draftgram.kernels.checks import TokenIds
 from draftgram.kernels.errors import CorpusError
-from draftgram.kernels.trie_build import BOUNDARY
-
-Source: TypeAlias = str | os.PathLike[str] | Iterable[TokenIds]
 
 _MAX_BUILDS = 2
+
+
+@dataclass(frozen=True)
+class RootedPath:
+    """A path from a client. It is taken relative to `root`, and no file outside that is read."""
+
+    root: str
+    path: str
+
+
+Source: TypeAlias = PathLike | RootedPath | Iterable[TokenIds]
 
 
 class Loader:
@@ -43,12 +52,27 @@ class Loader:
 
     def load(self, change: Change, source: Source) -> None:
         """Leaves the trie in `change`."""
-        if not isinstance(source, str | os.PathLike):
-            self._build(change, source)
-        elif is_index_file(Path(source)):
-            self._load_index(change, Path(source))
+        if isinstance(source, RootedPath):
+            self._load_path(change, source.path, source.root)
+        elif isinstance(source, str | os.PathLike):
+            self._load_path(change, source, None)
         else:
-            self._build(change, read_corpus(Path(source), self._tokenizer))
+            self._build(change, source)
+
+    def _load_path(self, change: Change, path: PathLike, root: str | None) -> None:
+        if not is_index_file(path, root=root):
+            self._build(change, read_corpus(path, self._tokenizer, root=root))
+            return
+        with self._turn_to_build(change):
+            trie = load_index(
+                path,
+                self._vocab_size,
+                self._tokenizer,
+                root=root,
+                reserve=lambda tokens: self._catalog.reserve(change, tokens),
+                cancelled=lambda: change.stopped,
+            )
+            self._upload(change, trie)
 
     def _build(self, change: Change, documents: Iterable[TokenIds]) -> None:
         pieces = []
@@ -61,12 +85,6 @@ class Loader:
             text = np.concatenate(pieces)
             pieces.clear()
             trie = build_trie(text, self._vocab_size, cancelled=lambda: change.stopped)
-            self._upload(change, trie)
-
-    def _load_index(self, change: Change, path: Path) -> None:
-        with self._turn_to_build(change):
-            trie = load_index(path, self._vocab_size, self._tokenizer)
-            self._catalog.reserve(change, int(np.count_nonzero(trie.text.numpy() != BOUNDARY)))
             self._upload(change, trie)
 
     def _upload(self, change: Change, trie: Trie) -> None:

@@ -19,7 +19,7 @@ import torch
 
 from draftgram.corpus.catalog import Catalog
 from draftgram.corpus.change import CANCELLED, CLOSED, Change, CorpusLoad, Kind
-from draftgram.corpus.loader import Loader, Source
+from draftgram.corpus.loader import Loader, RootedPath, Source
 from draftgram.corpus.publisher import Publisher
 from draftgram.corpus.referee import Referee, SoloReferee
 from draftgram.corpus.side_stream import SideStream
@@ -233,8 +233,11 @@ def _check_id(corpus_id: Any) -> None:
 
 
 def _check_source(source: Any) -> None:
-    iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
-    if isinstance(source, bytes) or not (iterable or isinstance(source, os.PathLike)):
+    # Data sets often offer indexing alone, which iteration falls back on.
+    known = isinstance(source, Iterable | os.PathLike | RootedPath) or hasattr(
+        source, "__getitem__"
+    )
+    if isinstance(source, bytes) or not known:
         raise InputError(
             "a corpus source must be a path or an iterable of token-id sequences, "
             f"not {type(source).__name__}"
