@@ -13,7 +13,7 @@ DG_FN int leading_zeros(uint32_t bits) { return __clz(static_cast<int>(bits)); }
 DG_FN int lowest_bit(uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
 DG_FN uint32_t float_bits(float value) { return __float_as_uint(value); }
 DG_FN float bits_float(uint32_t bits) { return __uint_as_float(bits); }
-DG_FN void prefetch(const void*) {}
+DG_FN void prefetch(const void*) {}  // Other warps hide the latency.
 
 // Atomics among the threads of one block. Integers only: their order cannot change the result.
 DG_FN int32_t block_add(int32_t* address, int32_t value) { return atomicAdd(address, value); }
@@ -58,6 +58,16 @@ struct Warp {
     if (bits >> lane() & 1) body(lane());
   }
 
+  // The sum of value(i) over the set bits i.
+  template <class Value>
+  DG_FN uint32_t sum(uint32_t bits, Value value) const {
+    uint32_t total = bits >> lane() & 1 ? value(lane()) : 0;
+    for (int step = kLanes / 2; step > 0; step /= 2) {
+      total += __shfl_xor_sync(kAllLanes, total, step);
+    }
+    return total;
+  }
+
   template <class Body>
   DG_FN void once(Body body) const {
     if (lane() == 0) body();
@@ -87,6 +97,16 @@ struct BlockOf {
   template <class Body>
   DG_FN void for_each(int count, Body body) const {
     for (int i = threadIdx.x; i < count; i += kThreads) body(i);
+  }
+
+  // Like for_each, but items with equal keys run on one thread, in order.
+  template <class Key, class Body>
+  DG_FN void for_each_by_key(int count, Key key, Body body) const {
+    for (int i = 0;; ++i) {
+      while (i < count && key(i) % kThreads != threadIdx.x) ++i;
+      if (i >= count) return;
+      body(i);
+    }
   }
 
   // Calls body(warp, i). Item i goes to warp (first + i), so that short lists can run side by side.

@@ -80,12 +80,28 @@ struct Warp {
     for (int32_t& copy : copies) copy = value;
     if (count == 32) return equal_pairs16(values, copies) | equal_pairs16(values + 16, copies) << 16;
     if (count == 16) return equal_pairs16(values, copies);
+#if defined(__AVX512F__)
+    const auto half = [&](int first) -> uint32_t {
+      const __mmask16 live = ((1u << count) - 1) >> first;
+      const __m512i loaded = _mm512_maskz_loadu_epi32(live, values + first);
+      return _mm512_mask_cmpeq_epi32_mask(live, loaded, _mm512_set1_epi32(value));
+    };
+    return half(0) | half(16) << 16;
+#else
     return ballot(count, [&](int i) { return values[i] == value; });
+#endif
   }
 
   template <class Body>
   void for_each_bit(uint32_t bits, Body body) const {
     for (; bits; bits &= bits - 1) body(lowest_bit(bits));
+  }
+
+  template <class Value>
+  uint32_t sum(uint32_t bits, Value value) const {
+    uint32_t total = 0;
+    for_each_bit(bits, [&](int i) { total += value(i); });
+    return total;
   }
 
   template <class Body>
@@ -109,6 +125,11 @@ struct HostBlock {
   template <class Body>
   void for_each(int count, Body body) const {
     for (int i = 0; i < count; ++i) body(i);
+  }
+
+  template <class Key, class Body>
+  void for_each_by_key(int count, Key, Body body) const {
+    for_each(count, body);
   }
 
   template <class Body>

@@ -1,0 +1,97 @@
+// The first part of a commit: extends each context, and scores the tree that was offered for it.
+// One block a row.
+#include "corpus_source.cuh"
+
+namespace dg {
+
+struct AppendArgs {
+  DrafterState state;
+  Indices slots;
+  Indices tokens;  // Null if an engine has already written them into the contexts.
+  Indices counts;
+  int64_t* spans;     // [max_requests, 4]: a Span for each row.
+  int64_t* outcomes;  // [kFromCorpus + 1, 2]: drafts offered and accepted, by source.
+  int64_t* forecast;  // [2]: tokens expected of this commit's trees, and gained, times 2^16.
+  int32_t width;
+};
+
+struct AppendShared {
+  static constexpr bool kSpreadOverThreads = false;
+  Draft tree[kMaxNodes];
+};
+
+template <class Block>
+DG_FN void score_tree(const Block& block, const AppendArgs& args, AppendShared& shared,
+                      int64_t slot, const int32_t* tokens, int count) {
+  const DrafterState& state = args.state;
+  const int size = clamp(request_at(state, slot).draft_size, 0, state.max_nodes);
+  const auto tally = [&](Draft draft, Counter counter) {
+    const int row = draft.origin() - kFromCorpus;
+    grid_add(&args.outcomes[2 * lesser<int>(draft.origin(), kFromCorpus) + counter], 1);
+    if (row >= 0 && row < state.corpora.capacity) {
+      grid_add(&state.corpora.counters[row * kCounters + counter], 1);
+    }
+  };
+  block.for_each(size, [&](int node) {
+    shared.tree[node].word = state.drafts[slot * state.max_nodes + node];
+    if (node > 0) tally(shared.tree[node], kOffered);
+  });
+  block.sync();
+  block.once([&] {
+    int accepted = 0, reached = 0, expected = 0;
+    for (int node = 1; node < size; ++node) {
+      const Draft draft = shared.tree[node];
+      expected += static_cast<int>(draft.prob() * 65536.0f);
+      if (accepted < count && draft.parent() == reached && draft.token() == tokens[accepted]) {
+        tally(draft, kAccepted);
+        reached = node, ++accepted;
+      }
+    }
+    if (size > 1) {
+      grid_add(&args.forecast[0], expected + 65536);
+      grid_add(&args.forecast[1], static_cast<int64_t>(lesser(count, accepted + 1)) << 16);
+    }
+    request_at(state, slot).draft_size = 0;
+  });
+}
+
+template <class Block>
+DG_FN void append(const Block& block, const AppendArgs& args, AppendShared& shared) {
+  const DrafterState& state = args.state;
+  const int64_t row = block.index(), slot = at(args.slots, row), wanted = at(args.counts, row);
+  Span& span = reinterpret_cast<Span*>(args.spans)[row];
+  const auto refuse = [&](Status why) {
+    block.once([&] { span = Span{}, state.row_status[row] = why; });
+  };
+
+  const Status before = check_slot(block, state, args.slots);
+  if (before != kRunning && before != kContextFull) return refuse(before);
+  if (wanted < 0 || wanted > args.width) return refuse(kBadTree);
+
+  Request& request = request_at(state, slot);
+  int32_t* context = state.contexts + slot * state.context_stride;
+  const int count = static_cast<int>(wanted), begin = clamp(request.length, 0, state.max_context);
+  const bool fits = before == kRunning && count <= state.max_context - begin;
+  const bool readable = args.tokens.data || fits;
+  const auto token = [&](int i) -> int64_t {
+    return args.tokens.data ? at(args.tokens, row, i) : context[begin + i];
+  };
+  if (block.any(readable ? count : 0, [&](int i) { return !is_token(state, token(i)); })) {
+    return refuse(kBadTree);
+  }
+
+  block.for_each(fits && args.tokens.data ? count : 0,
+                 [&](int i) { context[begin + i] = static_cast<int32_t>(token(i)); });
+  block.once([&] {
+    request.status = state.row_status[row] = fits ? kRunning : kContextFull;
+    if (count && readable) request.last_token = static_cast<int32_t>(token(count - 1));
+    if (fits) request.length = begin + count;
+    span = {slot * state.context_stride, request.salt, begin, fits ? count : 0,
+            static_cast<int32_t>(slot), request.serial};
+  });
+  if (fits && count) score_tree(block, args, shared, slot, context + begin, count);
+}
+
+}  // namespace dg
+
+DG_KERNEL(append, AppendArgs, AppendShared, 64)

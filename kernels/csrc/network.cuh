@@ -1,0 +1,52 @@
+// The network that weighs the sources against each other.
+//
+// Each feature of a candidate selects a row of weights. The rows' sum is the hidden layer. Unit 0
+// is linear; the others are rectified, and count for the candidate or against it in turns. The
+// result is log2 of the candidate's odds against "none of these". Weights are fixed-point, so that
+// sums are exact in any order, and every device learns and drafts the same.
+#pragma once
+
+#include "group.cuh"
+
+namespace dg {
+
+#ifndef X_HIDDEN
+#define X_HIDDEN 16
+#endif
+// Mirrored in kernels/drafter_state.py.
+constexpr int kFeatures = 4096;
+constexpr int kHidden = X_HIDDEN;
+constexpr int kWeightBits = 16;
+
+struct alignas(16) Hidden {
+  int32_t units[kHidden];
+
+  DG_FN void add(const Hidden& row) {
+    for (int j = 0; j < kHidden; ++j) units[j] += row.units[j];
+  }
+
+  // The score's derivative by unit j.
+  DG_FN int32_t slope(int j) const { return j == 0 || units[j] > 0 ? (j % 2 ? -1 : 1) : 0; }
+
+  DG_FN int32_t score() const {
+    int32_t sum = lesser(units[0], 0);
+    for (int j = 0; j < kHidden; ++j) sum += greater(units[j], 0) * (j % 2 ? -1 : 1);
+    return sum;
+  }
+};
+
+DG_FN const Hidden& weight_row(const int32_t* weights, int feature) {
+  return reinterpret_cast<const Hidden*>(weights)[feature];
+}
+
+// Odds are whole multiples of 2^-kOddsBits, from 1 of them to 2^30.
+constexpr int kOddsBits = 18;
+
+DG_FN int32_t odds_of(int32_t score) {
+  const int32_t exponent = clamp(score + (kOddsBits << kWeightBits), 0, 30 << kWeightBits);
+  const float x = static_cast<float>(exponent & ((1 << kWeightBits) - 1)) / (1 << kWeightBits);
+  const float power = bits_float(static_cast<uint32_t>(127 + (exponent >> kWeightBits)) << 23);
+  return static_cast<int32_t>(power * (1.0f + x * (0.6565f + 0.3435f * x)));  // 2^x, to 0.3%.
+}
+
+}  // namespace dg

@@ -1,0 +1,274 @@
+"""The drafter: proposes trees of likely next tokens, and learns from those committed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from draftgram.corpus.history import MAX_HISTORY_BYTES, MIN_HISTORY_BYTES, History
+from draftgram.corpus.store import CorpusStore
+from draftgram.corpus.table import CorpusTable
+from draftgram.cost import CostCurve
+from draftgram.kernels.checks import TokenIds, check_int
+from draftgram.kernels.commit import SOURCES, Committer
+from draftgram.kernels.drafter_state import MAX_CONTEXT, DrafterState
+from draftgram.kernels.errors import InputError
+from draftgram.kernels.hints import GrammarHints
+from draftgram.kernels.limits import MAX_CORPORA, MAX_NODES, MAX_REQUESTS, MAX_VOCAB
+from draftgram.kernels.propose import Proposer
+from draftgram.kernels.runtime.device import is_capturing, resolve_device
+from draftgram.kernels.runtime.nvtx import traced
+from draftgram.kernels.tree import DraftTree
+from draftgram.slots import Slots
+from draftgram.weights import starting_weights
+
+
+class Drafter:
+    """Drafts from each request's context, from other requests' responses, and from corpora.
+
+    `corpora` is safe from any thread. All else belongs to the thread and stream that decode.
+
+    Args:
+        vocab_size: Ids from here up are media placeholders: matched, but never drafted.
+        max_requests: The number of slots, and the most rows in a batch.
+        max_context: A request that grows beyond this many tokens gets no more drafts.
+        max_nodes: The largest tree, its root included: 1 to 64.
+        chain: Draft chains instead of trees.
+        max_corpus_tokens: The budget that all corpora share.
+        device: "cpu" or "cuda"; by default CUDA where there is one.
+        history_bytes: Memory for other requests' responses, about 80 bytes a token.
+        max_corpora: The most corpora at once: 1 to 256.
+        evict_corpora: Make room for a corpus by dropping the least useful unpinned ones.
+        tokenizer: Needed only to read text corpora, and to check that files fit the model.
+        process_group: The ranks that must draft alike. Corpus changes happen on all or none.
+        token_buffer: An engine's own int32 `[max_requests, >= max_context]` tokens, read in place
+            of a copy. Requests then come by `attach_request`, and `commit` takes `tokens=None`.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        max_requests: int = 256,
+        max_context: int = 32768,
+        max_nodes: int = 16,
+        chain: bool = False,
+        max_corpus_tokens: int = 100_000_000,
+        device: str | torch.device | None = None,
+        *,
+        history_bytes: int = 128 << 20,
+        max_corpora: int = 64,
+        evict_corpora: bool = False,
+        tokenizer: Any = None,
+        process_group: Any = None,
+        token_buffer: torch.Tensor | None = None,
+    ) -> None:
+        self.vocab_size = check_int("vocab_size", vocab_size, 1, MAX_VOCAB)
+        self.max_requests = check_int("max_requests", max_requests, 1, MAX_REQUESTS)
+        self.max_context = check_int("max_context", max_context, 1, MAX_CONTEXT)
+        self.max_nodes = check_int("max_nodes", max_nodes, 1, MAX_NODES)
+        self.chain = bool(chain)
+        max_corpus_tokens = check_int("max_corpus_tokens", max_corpus_tokens, 0, 1 << 48)
+        max_corpora = check_int("max_corpora", max_corpora, 1, MAX_CORPORA)
+        check_int("history_bytes", history_bytes, MIN_HISTORY_BYTES, MAX_HISTORY_BYTES)
+        self.device = device = resolve_device(device)
+
+        with torch.inference_mode(False):
+            self._slots = Slots(self, max_corpora, token_buffer)
+            self.history = History(history_bytes, self.vocab_size, tokenizer, device)
+            table = CorpusTable(max_corpora, device)
+            weights, self._energies = starting_weights(device)
+            cells = self.max_requests, self.max_nodes
+            self._state = state = DrafterState(
+                requests=self._slots.requests,
+                contexts=self._slots.contexts,
+                chosen_corpora=self._slots.chosen_corpora,
+                drafts=torch.zeros(cells, dtype=torch.int64, device=device),
+                row_status=torch.zeros(self.max_requests, dtype=torch.int32, device=device),
+                weights=weights,
+                discount=torch.ones(1, dtype=torch.float32, device=device),
+                history_sets=self.history._sets,
+                corpus_keys=table.keys,
+                corpus_entries=table.entries,
+                corpus_counters=table.counters,
+                max_context=self.max_context,
+                vocab_size=self.vocab_size,
+            )
+            self._propose = Proposer(state, self.chain)
+            self._commit = Committer(state, self._energies)
+            self._remember = self.history._rememberer(state.contexts, self._commit.spans)
+            self._costs = torch.ones(cells[0] * cells[1] + 1, dtype=torch.float32, device=device)
+        self._cost: CostCurve | None = None
+        self._hints: GrammarHints | None = None
+        self._rows = 0
+        self._closed = False
+        self._external_tokens = token_buffer is not None
+        self.corpora = CorpusStore(
+            table,
+            self.vocab_size,
+            max_corpus_tokens,
+            evict=evict_corpora,
+            tokenizer=tokenizer,
+            process_group=process_group,
+        )
+
+    @traced("add_request")
+    def add_request(
+        self,
+        slot: int,
+        prompt_ids: TokenIds,
+        output_ids: TokenIds = (),
+        *,
+        corpora: Iterable[str] | None = None,
+        namespace: str = "",
+        history: bool = True,
+    ) -> None:
+        """Puts a request into `slot`, in place of any that was there.
+
+        Args:
+            slot: From 0 to `max_requests - 1`.
+            prompt_ids: The whole prompt, on the host.
+            output_ids: What it generated before it was preempted. The history has these already.
+            corpora: The ids of the corpora that it may draft from, loaded yet or not. None: all.
+            namespace: It shares history only with requests of the same namespace.
+            history: If False, it neither reads the history nor adds to it.
+        """
+        self._check_open()
+        if self._external_tokens:
+            raise InputError("this drafter reads a token_buffer: use attach_request")
+        self._slots.add(slot, prompt_ids, output_ids, corpora, namespace if history else None)
+
+    def attach_request(
+        self,
+        slot: int,
+        length: int,
+        prompt_length: int | None = None,
+        *,
+        corpora: Iterable[str] | None = None,
+        namespace: str = "",
+        history: bool = True,
+    ) -> None:
+        """Like `add_request`, for a request whose first `length` tokens are in `token_buffer`."""
+        self._check_open()
+        if not self._external_tokens:
+            raise InputError("attach_request needs a drafter with a token_buffer")
+        self._slots.attach(slot, length, prompt_length, corpora, namespace if history else None)
+
+    def finish_request(self, slot: int) -> None:
+        """Frees `slot`. What the request generated stays in the history."""
+        self._check_open()
+        self._slots.finish(slot)
+
+    @traced("propose")
+    def propose(
+        self,
+        slots: torch.Tensor,
+        *,
+        width: int | None = None,
+        sizes: torch.Tensor | None = None,
+        budget: int | None = None,
+        cost: CostCurve | None = None,
+        hints: GrammarHints | None = None,
+        out: DraftTree | None = None,
+    ) -> DraftTree:
+        """Returns a tree for each row, in buffers that the next call overwrites.
+
+        Args:
+            slots: `[B]`, in any order. -1 is padding.
+            width: The tree tensors' second dimension; by default `max_nodes`.
+            sizes: `[B]`: the most nodes for each row.
+            budget: The most nodes for the whole batch. Every request keeps its root; the rest go
+                where they are likeliest to be accepted.
+            cost: Keep as many nodes as give the most tokens a second, in an engine that packs
+                them. A graph reads the curve last passed outside a capture.
+            hints: From `Sampler.hints`.
+            out: Buffers of the caller's, with at least B rows.
+        """
+        self._check_open()
+        capturing = is_capturing(self.device)
+        if not capturing:
+            self.corpora.sync()
+        if cost is not None and cost is not self._cost:
+            self._upload_costs(cost, capturing)
+        costs = None if cost is None else self._costs
+        tree = self._propose(slots, width, sizes, budget, costs, hints, out)
+        self._hints, self._rows = hints, slots.shape[0]
+        return tree
+
+    @traced("commit")
+    def commit(
+        self, slots: torch.Tensor, tokens: torch.Tensor | None, counts: torch.Tensor
+    ) -> None:
+        """Extends each row's request by the first `counts[row]` of `tokens[row]`.
+
+        A row with a bad slot, count or token changes nothing, and says so in `row_status`.
+        """
+        self._check_open()
+        if (tokens is None) != self._external_tokens:
+            raise InputError("tokens must be None with a token_buffer, and a tensor without one")
+        self._rows = self._commit(slots, tokens, counts, self._hints)
+        self._remember(self._rows)
+
+    def sync(self) -> None:
+        """Publishes finished corpus changes. `propose` does, unless it runs from a graph."""
+        self._check_open()
+        self.corpora.sync()
+
+    @property
+    def status(self) -> torch.Tensor:
+        """int32 `[max_requests]`: RUNNING, CONTEXT_FULL, or BAD_SLOT for a free slot."""
+        self._check_open()
+        return self._slots.status
+
+    @property
+    def row_status(self) -> torch.Tensor:
+        """int32 `[B]`: the `Status` of each row of the last `propose` or `commit`."""
+        self._check_open()
+        return self._state.row_status[: self._rows]
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """Drafts offered and accepted so far, by source. On CUDA this waits for the device."""
+        self._check_open()
+        return {
+            source: {"offered": offered, "accepted": accepted}
+            for source, (offered, accepted) in zip(
+                SOURCES, self._commit.outcomes.tolist(), strict=True
+            )
+        }
+
+    @property
+    def memory_bytes(self) -> int:
+        """All that the drafter holds, staging and corpora included."""
+        if self._closed:
+            return 0
+        state = self._state
+        tensors = (state.drafts, state.row_status, state.weights, self._energies, self._costs)
+        parts = (self._slots, self.history, self.corpora, self._propose, self._commit)
+        return sum(tensor.nbytes for tensor in tensors) + sum(part.nbytes for part in parts)
+
+    def close(self) -> None:
+        """Cancels loads and releases the memory. Graphs that captured the drafter are void."""
+        if not self._closed:
+            self._closed = True
+            self.corpora.close()
+            del self._slots, self.history, self._state, self._propose, self._commit, self._remember
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InputError("this drafter is closed")
+
+    def _upload_costs(self, cost: CostCurve, capturing: bool) -> None:
+        if not isinstance(cost, CostCurve):
+            raise InputError(f"cost must be a CostCurve, not {type(cost).__name__}")
+        if capturing:
+            raise InputError("pass this cost curve to propose once before capturing it")
+        self._slots.staging.upload(self._costs, cost(np.arange(len(self._costs))))
+        self._cost = cost
