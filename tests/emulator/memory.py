@@ -18,7 +18,7 @@ class Image(NamedTuple):
 
 
 def describe(args, stored_pointers):
-    """`stored_pointers` maps the address of a pointer inside a tensor to the tensor it points at."""
+    """`stored_pointers` maps the address of a pointer kept in a tensor to its target."""
     pointers = dict(_argument_pointers(args))
     direct = _merge(map(_extent, pointers.values()))
     pointers |= {at: target for at, target in stored_pointers.items() if _find(direct, at)}

@@ -70,6 +70,24 @@ DG_FN void atomics(const Block& block, const ProbeArgs& args, ProbeShared& share
   });
 }
 
+// out: per warp-sized piece, the sum of its odd values. Then, per residue modulo 111, a hash of
+// its positions that depends on their order.
+template <class Block>
+DG_FN void groups(const Block& block, const ProbeArgs& args, ProbeShared&) {
+  const int pieces = args.count / kLanes;
+  block.for_each_warp(pieces, [&](const Warp& warp, int piece) {
+    const int32_t* values = args.values + piece * kLanes;
+    const uint32_t odd = warp.ballot(kLanes, [&](int i) { return values[i] % 2; });
+    const uint32_t sum = warp.sum(odd, [&](int i) { return values[i]; });
+    warp.once([&] { args.out[piece] = sum; });
+  });
+  const auto key = [&](int i) { return static_cast<uint32_t>(args.values[i] % 111); };
+  block.for_each_by_key(args.count, key, [&](int i) {
+    int64_t& hash = args.out[pieces + key(i)];
+    hash = (3 * hash + i) % 1000003;
+  });
+}
+
 // Follows `count` links from values[0], with a barrier after each.
 template <class Block>
 DG_FN void chase(const Block& block, const ProbeArgs& args, ProbeShared&) {
@@ -107,5 +125,6 @@ DG_FN void faulty(const Block& block, const ProbeArgs& args, ProbeShared& shared
 DG_KERNEL(reductions, ProbeArgs, ProbeShared, 96)
 DG_KERNEL(searches, ProbeArgs, ProbeShared, 96)
 DG_KERNEL(atomics, ProbeArgs, ProbeShared, 96)
+DG_KERNEL(groups, ProbeArgs, ProbeShared, 96)
 DG_KERNEL(chase, ProbeArgs, ProbeShared, 64)
 DG_KERNEL(faulty, ProbeArgs, ProbeShared, 96)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 SANITIZER_OPTIONS = {
     "TSAN_OPTIONS": "halt_on_error=1",
-    "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:redzone=512:quarantine_size_mb=8",
+    "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:redzone=512",
     "UBSAN_OPTIONS": "print_stacktrace=1",
 }
 

@@ -66,6 +66,16 @@ def test_atomics_within_and_between_blocks(build):
     assert run("atomics", values, 4, blocks=3) == [3 * result for result in per_block]
 
 
+def test_warp_sums_and_ordered_work_by_key(build):
+    device, run = build
+    values = random_values(989, 5000, device)
+    pieces = values[: 30 * 32].view(30, 32)
+    hashes = [0] * 111
+    for i, value in enumerate(values.tolist()):
+        hashes[value % 111] = (3 * hashes[value % 111] + i) % 1000003
+    assert run("groups", values, 30 + 111) == (pieces * (pieces % 2)).sum(1).tolist() + hashes
+
+
 def test_an_empty_grid_runs_nothing(build):
     device, run = build
     assert run("atomics", random_values(9, 5000, device), 4, blocks=0) == [0, 0, 0, 0]
