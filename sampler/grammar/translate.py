@@ -1,38 +1,43 @@
-"""Turns each format into text for xgrammar, and says what that text leaves unenforced."""
+"""Compiles each format with xgrammar, and says what is left unenforced. Runs in a worker."""
 
 from __future__ import annotations
 
 import json
-from typing import NamedTuple
+import re
 
 import xgrammar
 
+from draftgram.kernels.errors import GrammarError
 from draftgram.sampler.grammar.formats import Source
+from draftgram.sampler.grammar.schema.ebnf import literal
+from draftgram.sampler.grammar.schema.json_rules import schema_ebnf
+from draftgram.sampler.grammar.tags import translate_tag
+
+_POINTERS_SHOWN = 10
 
 
-class Translation(NamedTuple):
-    text: str
-    unenforced: tuple[str, ...] = ()
-
-
-def translate(source: Source) -> Translation:
+def compile_source(
+    compiler: xgrammar.GrammarCompiler, source: Source
+) -> tuple[xgrammar.CompiledGrammar, tuple[str, ...]]:
     body = json.loads(source.text)
+    unenforced: list[str] = []
     match source.kind:
-        case "ebnf":
-            return Translation(body)
-        case "choice":
-            choices = (json.dumps(choice, ensure_ascii=False) for choice in body)
-            return Translation("root ::= " + " | ".join(choices))
-        case "regex":
-            return Translation(str(xgrammar.Grammar.from_regex(body)))
+        case "json_schema":
+            body, unenforced = schema_ebnf(body, source.style)
         case "structural_tag":
-            return Translation(json.dumps({"type": "structural_tag", **body}))
-    style = source.style
-    grammar = xgrammar.Grammar.from_json_schema(
-        source.text,
-        any_whitespace=style.layout == "free",
-        separators=(",", ":") if style.layout == "compact" else None,
-        strict_mode=not style.extra_keys,
-        max_whitespace_cnt=style.max_whitespace,
-    )
-    return Translation(str(grammar))
+            body, unenforced = translate_tag(body, source.style)
+        case "choice":
+            body = "root ::= " + " | ".join(map(literal, body))
+        case "regex":
+            # xgrammar would read \A or \Z as a plain letter, and only log a warning.
+            for escape in re.findall(r"\\.", body):
+                if escape[1].isalpha() and escape[1] not in "dDwWsSfnrtvuUxcbBpPk":
+                    raise GrammarError(f"the escape {escape} is not supported")
+            body = xgrammar.Grammar.from_regex(body)
+    if source.strict and unenforced:
+        more = len(unenforced) - _POINTERS_SHOWN
+        listed = ", ".join(unenforced[:_POINTERS_SHOWN]) + f" and {more} more" * (more > 0)
+        raise GrammarError(f"strict is set, but the masks cannot guarantee {listed}")
+    if source.kind == "structural_tag":
+        return compiler.compile_structural_tag(body), tuple(unenforced)
+    return compiler.compile_grammar(body), tuple(unenforced)

@@ -23,7 +23,7 @@ import xgrammar
 
 from draftgram.kernels.errors import GrammarError
 from draftgram.sampler.grammar.formats import Source
-from draftgram.sampler.grammar.translate import translate
+from draftgram.sampler.grammar.translate import compile_source
 
 _WORKER_MEMORY = 8 << 30
 _LARGEST_GRAMMAR = 256 << 20
@@ -83,14 +83,10 @@ def _compile(
 ) -> tuple[tuple[str, ...] | None, str]:
     """Returns the unenforced keywords and the grammar, or None and what went wrong."""
     try:
-        translation = translate(source)
-        if source.kind == "structural_tag":
-            compiled = compiler.compile_structural_tag(translation.text)
-        else:
-            compiled = compiler.compile_grammar(translation.text)
+        compiled, unenforced = compile_source(compiler, source)
         if compiled.memory_size_bytes > _LARGEST_GRAMMAR:
             raise GrammarError(f"it compiles to more than {_LARGEST_GRAMMAR >> 20} MiB")
-        return translation.unenforced, compiled.serialize_json()
+        return unenforced, compiled.serialize_json()
     except RecursionError:
         return None, "it nests too deeply"
     except MemoryError:

@@ -1,0 +1,229 @@
+"""Sets of strings as deterministic automata, which can be intersected and complemented."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias, TypeVar
+
+END = 0x110000
+MAX_STATES = 6000
+
+# Sorted, disjoint ranges of code points, both ends included.
+Ranges: TypeAlias = tuple[tuple[int, int], ...]
+# (first code point, target) pairs; each holds up to the next, and the first starts at 0.
+_Row: TypeAlias = tuple[tuple[int, int], ...]
+State = TypeVar("State", bound=Hashable)
+
+
+class InexpressibleError(Exception):
+    """The constraint has no automaton, or none of a size worth compiling."""
+
+
+class Run(NamedTuple):
+    """From `low` to `high` characters of one class."""
+
+    characters: Ranges
+    low: int
+    high: int | None
+
+
+@dataclass(frozen=True)
+class Dfa:
+    """State 0 starts. Every state has a move on every character."""
+
+    rows: tuple[_Row, ...]
+    accepting: tuple[bool, ...]
+
+    def step(self, state: int, character: int) -> int:
+        row = self.rows[state]
+        return row[bisect_right(row, (character, len(self.rows))) - 1][1]
+
+    def matches(self, text: str) -> bool:
+        state = 0
+        for character in text:
+            state = self.step(state, ord(character))
+        return self.accepting[state]
+
+    def __bool__(self) -> bool:
+        return any(self.accepting)
+
+    def __invert__(self) -> Dfa:
+        return Dfa(self.rows, tuple(not accepts for accepts in self.accepting))
+
+    def __and__(self, other: Dfa) -> Dfa:
+        if EVERYTHING in (self, other):
+            return other if self == EVERYTHING else self
+
+        def step(pair: tuple[int, int] | None, character: int) -> tuple[int, int] | None:
+            if pair is None:
+                return None
+            left, right = self.step(pair[0], character), other.step(pair[1], character)
+            return None if left == self.dead or right == other.dead else (left, right)
+
+        return explore(
+            (0, 0),
+            lambda pair: [c for c, _ in self.rows[pair[0]] + other.rows[pair[1]]] if pair else [],
+            step,
+            lambda pair: pair is not None and self.accepting[pair[0]] and other.accepting[pair[1]],
+            MAX_STATES + max(len(self.rows), len(other.rows)),
+        )
+
+    def __or__(self, other: Dfa) -> Dfa:
+        return ~(~self & ~other)
+
+    @cached_property
+    def dead(self) -> int | None:
+        """The state that accepts nothing more."""
+        return self._sink(False)
+
+    @cached_property
+    def free(self) -> int | None:
+        """The state that accepts whatever follows."""
+        return self._sink(True)
+
+    def _sink(self, accepts: bool) -> int | None:
+        for state, row in enumerate(self.rows):
+            if row == ((0, state),) and self.accepting[state] == accepts:
+                return state
+        return None
+
+    def moves(self, state: int) -> dict[int, Ranges]:
+        """The characters that lead to each state but the dead one."""
+        row = self.rows[state]
+        moves: dict[int, Ranges] = {}
+        for (first, target), (after, _) in zip(row, (*row[1:], (END, 0)), strict=True):
+            if target != self.dead:
+                moves[target] = (*moves.get(target, ()), (first, after - 1))
+        return moves
+
+    def as_run(self) -> Run | None:
+        characters = next(iter(self.moves(0).values()), None)
+        state, low = 0, None
+        for length in range(len(self.rows)):
+            moves = self.moves(state)
+            if self.accepting[state] and low is None:
+                low = length
+            if characters is None or any(ranges != characters for ranges in moves.values()):
+                break
+            if low is not None:
+                if not self.accepting[state]:
+                    break
+                if not moves or state in moves:
+                    return Run(characters, low, None if moves else length)
+            (state,) = moves
+        return None
+
+
+EVERYTHING = Dfa((((0, 0),),), (True,))
+NOTHING = ~EVERYTHING
+
+
+def explore(
+    start: State,
+    cuts: Callable[[State], Iterable[int]],
+    step: Callable[[State, int], State],
+    accepts: Callable[[State], bool],
+    limit: int = MAX_STATES,
+) -> Dfa:
+    """Builds an automaton. `cuts` gives the code points at which `step` may change its answer."""
+    states, numbers, rows = [start], {start: 0}, []
+    for state in states:
+        row = []
+        for character in sorted({0, *cuts(state)} - {END}):
+            target = step(state, character)
+            if target not in numbers:
+                numbers[target] = len(states)
+                states.append(target)
+            row.append((character, numbers[target]))
+        rows.append(row)
+        if len(states) > limit:
+            raise InexpressibleError
+    return _reduce(rows, [accepts(state) for state in states])
+
+
+def any_of(texts: Iterable[str]) -> Dfa:
+    words = set(texts)
+    following: dict[str | None, set[int]] = {}
+    for word in words:
+        for length, character in enumerate(word):
+            following.setdefault(word[:length], set()).add(ord(character))
+    return explore(
+        "",
+        lambda prefix: [c + after for c in following.get(prefix, ()) for after in (0, 1)],
+        lambda prefix, c: f"{prefix}{chr(c)}" if c in following.get(prefix, ()) else None,
+        lambda prefix: prefix in words,
+        sum(map(len, words)) + 2,
+    )
+
+
+def of_length(low: int, high: int | None) -> Dfa:
+    last = low if high is None else high + 1
+    return explore(
+        0,
+        lambda _: (),
+        lambda length, _: min(length + 1, last),
+        lambda length: low <= length and (high is None or length <= high),
+    )
+
+
+def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    """Takes ranges in any order, overlapping or not."""
+    gaps, first = [], 0
+    for low, high in sorted([*ranges, (END, END)]):
+        if low > first:
+            gaps.append((first, low - 1))
+        first = max(first, high + 1)
+    return tuple(gaps)
+
+
+def _reduce(rows: Sequence[Sequence[tuple[int, int]]], accepting: list[bool]) -> Dfa:
+    """Merges the states whose verdict is final, then states with equal rows.
+
+    This leaves some loops doubled, but unlike full minimisation it is quick on long chains.
+    """
+    sources: list[list[int]] = [[] for _ in rows]
+    for state, row in enumerate(rows):
+        for _, target in row:
+            sources[target].append(state)
+    same = list(range(len(rows)))
+    for verdict in (False, True):
+        pending = [state for state, accepts in enumerate(accepting) if accepts != verdict]
+        undecided = set(pending)
+        for state in pending:
+            found = set(sources[state]) - undecided
+            undecided |= found
+            pending += found
+        final = [state for state in range(len(rows)) if state not in undecided]
+        for state in final:
+            same[state] = final[0]
+
+    def leader(state: int) -> int:
+        while same[state] != state:
+            state = same[state]
+        return state
+
+    def merged_row(state: int) -> _Row:
+        row = [(character, leader(target)) for character, target in rows[state]]
+        return tuple(move for i, move in enumerate(row) if i == 0 or move[1] != row[i - 1][1])
+
+    changed = True
+    while changed:
+        changed = False
+        seen: dict[tuple[bool, _Row], int] = {}
+        for state in reversed(range(len(rows))):
+            if same[state] == state:
+                same[state] = seen.setdefault((accepting[state], merged_row(state)), state)
+                changed |= same[state] != state
+
+    order, numbers, new_rows = [leader(0)], {leader(0): 0}, []
+    for state in order:
+        row = merged_row(state)
+        for _, target in row:
+            if target not in numbers:
+                numbers[target] = len(order)
+                order.append(target)
+        new_rows.append(tuple((character, numbers[target]) for character, target in row))
+    return Dfa(tuple(new_rows), tuple(accepting[state] for state in order))

@@ -1,0 +1,108 @@
+"""Collects rules, and prints those that can match something as xgrammar's EBNF."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from typing import TypeAlias
+
+from draftgram.sampler.grammar.schema.automaton import END, Ranges, complement
+
+# A rule's number, or a piece of EBNF. The empty piece matches the empty text.
+Symbol: TypeAlias = int | str
+
+_NEEDS_ESCAPE = re.compile(r'[^ -~]|["\\]')
+
+
+class Rules:
+    def __init__(self) -> None:
+        self._alternatives: list[list[list[Symbol]]] = []
+        self._lookaheads: dict[int, int] = {}
+        self._shared: dict[Hashable, int] = {}
+
+    def new(self, *alternatives: list[Symbol], followed_by: int | None = None) -> int:
+        """`followed_by` lets xgrammar rule out tokens that run past the rule's end in advance.
+
+        Refer to such a rule only at the end of another: xgrammar takes the lookahead of a rule
+        with one use in the middle for all that may follow, and would let too much through.
+        """
+        self._alternatives.append(list(alternatives))
+        rule = len(self._alternatives) - 1
+        if followed_by is not None:
+            self._lookaheads[rule] = followed_by
+        return rule
+
+    def shared(self, *alternatives: list[Symbol], followed_by: int | None = None) -> int:
+        """A finished rule. Equal ones are one rule, whose masks are computed once."""
+        key = (*map(tuple, alternatives), followed_by)
+        if key not in self._shared:
+            self._shared[key] = self.new(*alternatives, followed_by=followed_by)
+        return self._shared[key]
+
+    def add(self, rule: int, *symbols: Symbol) -> None:
+        self._alternatives[rule].append(list(symbols))
+
+    def text(self, root: int) -> str | None:
+        """None if nothing matches. Otherwise every prefix that the grammar allows can be ended."""
+        live = self._productive()
+        if root not in live:
+            return None
+        lines, order, seen = [f"root ::= r{root}"], [root], {root}
+        for rule in order:
+            kept = [body for body in self._alternatives[rule] if live.issuperset(_rules_in(body))]
+            used = [inner for body in kept for inner in _rules_in(body)]
+            line = f"r{rule} ::= " + " | ".join(map(_sequence, kept))
+            if rule in self._lookaheads:
+                used.append(self._lookaheads[rule])
+                line += f" (= r{used[-1]})"
+            lines.append(line)
+            order += [inner for inner in dict.fromkeys(used) if inner not in seen]
+            seen.update(used)
+        return "\n".join(lines) + "\n"
+
+    def _productive(self) -> set[int]:
+        waiting: dict[int, list[tuple[int, set[int]]]] = {}
+        ready = []
+        for rule, alternatives in enumerate(self._alternatives):
+            for body in alternatives:
+                missing = set(_rules_in(body))
+                for inner in missing:
+                    waiting.setdefault(inner, []).append((rule, missing))
+                if not missing:
+                    ready.append(rule)
+        for rule in ready:
+            for outer, missing in waiting.pop(rule, ()):
+                missing.remove(rule)
+                if not missing:
+                    ready.append(outer)
+        return set(ready)
+
+
+def literal(text: str) -> str:
+    return '"' + _NEEDS_ESCAPE.sub(lambda match: _escaped(ord(match[0])), text) + '"'
+
+
+def character_class(ranges: Ranges, *, negated_form: bool = False) -> str:
+    negated_form |= ranges[-1][1] == END - 1
+    spans = complement(ranges) if negated_form else ranges
+    body = "".join(f"{_escaped(a)}-{_escaped(b)}" if a < b else _escaped(a) for a, b in spans)
+    return f"[^{body}]" if negated_form else f"[{body}]"
+
+
+def repeat(low: int, high: int | None) -> str:
+    """Goes after a symbol. Counts that xgrammar cannot hold are out of any output's reach."""
+    return f"{{{min(low, 1 << 30)},{'' if high is None or high > 1 << 30 else high}}}"
+
+
+def _escaped(code: int) -> str:
+    if chr(code).isascii() and chr(code).isalnum():
+        return chr(code)
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+
+def _rules_in(body: list[Symbol]) -> list[int]:
+    return [symbol for symbol in body if isinstance(symbol, int)]
+
+
+def _sequence(body: list[Symbol]) -> str:
+    return " ".join(f"r{s}" if isinstance(s, int) else s for s in body if s != "") or '""'

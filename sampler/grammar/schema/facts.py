@@ -1,0 +1,190 @@
+"""A schema as a conjunction of facts: a few kinds, alike in every draft, closed under negation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+from draftgram.sampler.grammar.schema.automaton import Dfa
+
+# JSON Schema's "number" is split in two, so that the types are disjoint.
+NUMBERS = frozenset({"integer", "fraction"})
+ALL_TYPES = NUMBERS | {"null", "boolean", "string", "array", "object"}
+
+# With the type beside it, true does not equal 1.
+Scalar: TypeAlias = tuple[str, Any]
+
+
+class Kind(Enum):
+    """Each comment gives the fact's value."""
+
+    TYPE = auto()  # a set of types
+    ONE_VALUE_OF = auto()  # a dict whose keys are Scalars
+    NO_VALUE_OF = auto()  # the same
+    BOUND = auto()  # a Bound
+    MULTIPLE = auto()  # a number
+    PATTERN = auto()  # a Dfa of exactly the valid strings
+    FORMAT = auto()  # a Dfa of most valid strings
+    SIZE = auto()  # a Size
+    ITEMS = auto()  # an Items
+    UNIQUE = auto()  # None
+    MEMBERS = auto()  # a Members
+    REQUIRED = auto()  # a list of keys
+    KEYS = auto()  # the Node of every key
+    ALL = auto()  # a list of Nodes
+    ANY = auto()  # the same
+    ONE = auto()  # the same
+    UNENFORCED = auto()  # the set of types that the keyword concerns
+
+
+class Fact(NamedTuple):
+    kind: Kind
+    value: Any
+    pointer: str = ""
+
+
+class Size(NamedTuple):
+    """Limits on the characters, items or properties of a value of this type."""
+
+    type: str
+    low: int = 0
+    high: int | None = None
+
+
+class Items(NamedTuple):
+    prefix: list[Node]
+    rest: Node | None
+
+
+class Members(NamedTuple):
+    named: Mapping[str, Node]
+    patterns: tuple[tuple[Dfa, Node, str], ...] = ()
+    rest: Node | None = None
+    declared: bool = False  # Whether the schema's author wrote these.
+
+
+class Node:
+    """A schema. Its facts are read on first use, so that schemas can refer to themselves."""
+
+    def __init__(self, read: Callable[[], Iterable[Fact]]) -> None:
+        self._read = read
+        self._negations: dict[str, Node] = {}
+
+    @cached_property
+    def facts(self) -> tuple[Fact, ...]:
+        return tuple(self._read())
+
+    def negated(self, blame: str) -> Node:
+        """`blame` points to the keyword that is unenforced if a part cannot be negated."""
+        if blame not in self._negations:
+
+            def read() -> Iterator[Fact]:
+                ways = [way for fact in self.facts for way in _violations(fact, blame)]
+                yield Fact(Kind.ANY, ways, blame)
+
+            self._negations[blame] = Node(read)
+        return self._negations[blame]
+
+
+def node_of(*facts: Fact) -> Node:
+    return Node(lambda: facts)
+
+
+NEVER = node_of(Fact(Kind.TYPE, frozenset()))
+
+
+def scalar(value: Any) -> Scalar:
+    match value:
+        case None:
+            return "null", None
+        case bool():
+            return "boolean", value
+        case str():
+            return "string", value
+    return "integer" if value == int(value) else "fraction", value
+
+
+def one_of_values(values: list[Any], pointer: str) -> Fact:
+    """Arrays and objects become schemas, so that they take the whitespace of any other value."""
+
+    def exactly(value: Any) -> Node:
+        return node_of(one_of_values([value], pointer))
+
+    def container(name: str, size: int, *facts: Fact) -> Node:
+        sized = Fact(Kind.SIZE, Size(name, size, size), pointer)
+        return node_of(Fact(Kind.TYPE, {name}), sized, *facts)
+
+    scalars, containers = {}, []
+    for value in values:
+        if isinstance(value, list):
+            items = Fact(Kind.ITEMS, Items([exactly(item) for item in value], None))
+            containers.append(container("array", len(value), items))
+        elif isinstance(value, dict):
+            members = Fact(Kind.MEMBERS, Members({key: exactly(value[key]) for key in value}))
+            containers.append(container("object", len(value), members, Fact(Kind.REQUIRED, value)))
+        else:
+            scalars[scalar(value)] = None
+    fact = Fact(Kind.ONE_VALUE_OF, scalars, pointer)
+    return Fact(Kind.ANY, [node_of(fact), *containers], pointer) if containers else fact
+
+
+def _violations(fact: Fact, blame: str) -> Iterator[Node]:
+    """Schemas that together hold exactly the values that break the fact."""
+
+    def way(types: Iterable[str], *facts: tuple[Kind, Any]) -> Node:
+        stated = [Fact(kind, value, blame) for kind, value in facts]
+        return node_of(Fact(Kind.TYPE, frozenset(types)), *stated)
+
+    unknown = (Kind.UNENFORCED, ALL_TYPES)
+    value = fact.value
+    match fact.kind:
+        case Kind.TYPE:
+            yield way(ALL_TYPES - value)
+        case Kind.ONE_VALUE_OF:
+            yield way(ALL_TYPES, (Kind.NO_VALUE_OF, value))
+        case Kind.NO_VALUE_OF:
+            yield way(ALL_TYPES, (Kind.ONE_VALUE_OF, value))
+        case Kind.BOUND:
+            yield way(NUMBERS, (Kind.BOUND, value.opposite()))
+        case Kind.PATTERN:
+            yield way(["string"], (Kind.PATTERN, ~value))
+        case Kind.SIZE:
+            if value.low:
+                yield way([value.type], (Kind.SIZE, Size(value.type, high=value.low - 1)))
+            if value.high is not None:
+                yield way([value.type], (Kind.SIZE, Size(value.type, low=value.high + 1)))
+        case Kind.ITEMS:
+            for index, item in enumerate(value.prefix):
+                prefix = [node_of()] * index + [item.negated(blame)]
+                reached = (Kind.SIZE, Size("array", index + 1))
+                yield way(["array"], reached, (Kind.ITEMS, Items(prefix, None)))
+            if value.rest and value.rest.facts:
+                longer = (Kind.SIZE, Size("array", len(value.prefix) + 1))
+                yield way(["array"], longer, *([] if value.rest is NEVER else [unknown]))
+        case Kind.MEMBERS:
+            for key, member in value.named.items():
+                wrong = Members({key: member.negated(blame)})
+                yield way(["object"], (Kind.REQUIRED, [key]), (Kind.MEMBERS, wrong))
+            if value.patterns or (value.rest and value.rest.facts):
+                yield way(["object"], unknown)
+        case Kind.REQUIRED:
+            for key in value:
+                yield way(["object"], (Kind.MEMBERS, Members({key: NEVER})))
+        case Kind.ALL:
+            yield from (node.negated(blame) for node in value)
+        case Kind.ANY:
+            yield node_of(Fact(Kind.ALL, [node.negated(blame) for node in value], blame))
+        case Kind.MULTIPLE:
+            yield way(NUMBERS, unknown)
+        case Kind.FORMAT:
+            yield way(["string"], unknown)
+        case Kind.UNIQUE:
+            yield way(["array"], unknown)
+        case Kind.KEYS:
+            yield way(["object"], unknown)
+        case Kind.UNENFORCED:
+            yield way(value, unknown)
+        case Kind.ONE:
+            yield way(ALL_TYPES, unknown)

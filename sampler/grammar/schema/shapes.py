@@ -1,0 +1,241 @@
+"""Resolves allOf, anyOf and oneOf, so that a schema is a plain choice among shapes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from draftgram.kernels.errors import GrammarError
+from draftgram.sampler.grammar.schema.automaton import EVERYTHING, InexpressibleError, of_length
+from draftgram.sampler.grammar.schema.facts import ALL_TYPES, Fact, Kind, Node, Scalar, Size
+from draftgram.sampler.grammar.schema.numerals import exact
+
+# The matcher follows all shapes of a value at once, so their number shows in every mask.
+_MAX_SHAPES = 64
+# How many levels of properties and items are searched for a contradiction.
+_PROOF_DEPTH = 3
+
+# Schemas that all apply to one value.
+Nodes: TypeAlias = tuple[Node, ...]
+
+
+class Shape:
+    """Facts that all hold, none of them a combinator."""
+
+    def __init__(self, facts: Iterable[Fact] = ()) -> None:
+        self.facts = tuple({id(fact): fact for fact in facts}.values())
+
+    def __and__(self, other: Shape) -> Shape:
+        return Shape(self.facts + other.facts)
+
+    def of(self, *kinds: Kind) -> list[Fact]:
+        return [fact for fact in self.facts if fact.kind in kinds]
+
+    def values(self, kind: Kind) -> list[Any]:
+        return [fact.value for fact in self.facts if fact.kind is kind]
+
+    @cached_property
+    def types(self) -> frozenset[str]:
+        return ALL_TYPES.intersection(*self.values(Kind.TYPE))
+
+    @cached_property
+    def required(self) -> dict[str, None]:
+        return {key: None for keys in self.values(Kind.REQUIRED) for key in keys}
+
+    @cached_property
+    def scalars(self) -> list[Scalar] | None:
+        """All the values of a shape that lists them."""
+        lists = self.values(Kind.ONE_VALUE_OF)
+        return [value for value in min(lists, key=len) if self.admits(value)] if lists else None
+
+    def sizes(self, name: str) -> list[Fact]:
+        return [fact for fact in self.of(Kind.SIZE) if fact.value.type == name]
+
+    def size(self, name: str) -> Size:
+        sizes = [fact.value for fact in self.sizes(name)]
+        high = min((size.high for size in sizes if size.high is not None), default=None)
+        return Size(name, max((size.low for size in sizes), default=0), high)
+
+    def admits(self, scalar: Scalar) -> bool:
+        """Exact, but for `format` and the unenforced keywords, which it ignores."""
+        name, value = scalar
+        if (
+            name not in self.types
+            or any(scalar not in listed for listed in self.values(Kind.ONE_VALUE_OF))
+            or any(scalar in listed for listed in self.values(Kind.NO_VALUE_OF))
+        ):
+            return False
+        if name == "string":
+            _, low, high = self.size(name)
+            fits = low <= len(value) and (high is None or len(value) <= high)
+            return fits and all(pattern.matches(value) for pattern in self.values(Kind.PATTERN))
+        if name in ("integer", "fraction"):
+            divides = all(exact(value) % exact(by) == 0 for by in self.values(Kind.MULTIPLE))
+            return divides and all(bound.admits(value) for bound in self.values(Kind.BOUND))
+        return True
+
+    def member(self, key: str) -> Nodes:
+        nodes = []
+        for members in self.values(Kind.MEMBERS):
+            found = [node for pattern, node, _ in members.patterns if pattern.matches(key)]
+            if key in members.named:
+                found.insert(0, members.named[key])
+            nodes += found or ([members.rest] if members.rest else [])
+        return tuple(nodes)
+
+    def item(self, index: int) -> Nodes:
+        nodes = (
+            items.prefix[index] if index < len(items.prefix) else items.rest
+            for items in self.values(Kind.ITEMS)
+        )
+        return tuple(node for node in nodes if node)
+
+
+class Resolver:
+    """The shapes of a schema hold all its values, and others only through UNENFORCED facts."""
+
+    def __init__(self) -> None:
+        self._resolved: dict[tuple[Node, bool], list[Shape]] = {}
+        self._open: set[tuple[Node, bool]] = set()
+        self._impossible: dict[tuple[Nodes, int], bool] = {}
+
+    def shapes(self, nodes: Nodes, *, loose: bool = False) -> list[Shape]:
+        """`loose` reads oneOf as anyOf and looks into no part, which is enough for proofs."""
+        return self._conjoin([Fact(Kind.ALL, nodes)], loose)
+
+    def _node_shapes(self, node: Node, pointer: str, loose: bool) -> list[Shape]:
+        key = node, loose
+        if key not in self._resolved:
+            if key in self._open:
+                raise _circular(pointer)
+            self._open.add(key)
+            self._resolved[key] = self._conjoin(node.facts, loose)
+            self._open.remove(key)
+        return self._resolved[key]
+
+    def _conjoin(self, facts: Iterable[Fact], loose: bool) -> list[Shape]:
+        flat = Shape(_flatten(facts, (), set()))
+        choices = flat.of(Kind.ANY, Kind.ONE)
+        base = Shape(fact for fact in flat.facts if fact.kind not in (Kind.ANY, Kind.ONE))
+        shapes = self._product([base], [Shape()], loose)
+        for choice in choices:
+            branches = [self._node_shapes(node, choice.pointer, loose) for node in choice.value]
+            options = [shape for branch in branches for shape in branch]
+            unenforced = [Shape([Fact(Kind.UNENFORCED, ALL_TYPES, choice.pointer)])]
+            if choice.kind is Kind.ONE and not loose:
+                with contextlib.suppress(InexpressibleError):
+                    shapes = self._exactly_one(shapes, branches, choice)
+                    continue
+                shapes = self._product(shapes, unenforced, loose)
+            try:
+                shapes = self._product(shapes, options, loose)
+            except InexpressibleError:
+                shapes = self._product(shapes, unenforced, loose)
+        return shapes
+
+    def _product(self, left: list[Shape], right: list[Shape], loose: bool) -> list[Shape]:
+        shapes = []
+        for first in left:
+            for second in right:
+                if self._possible(both := first & second, 0 if loose else _PROOF_DEPTH):
+                    shapes.append(both)
+            if len(shapes) > max(_MAX_SHAPES, len(left), len(right)):
+                raise InexpressibleError
+        return shapes
+
+    def _exactly_one(
+        self, base: list[Shape], branches: list[list[Shape]], choice: Fact
+    ) -> list[Shape]:
+        """Takes from each branch the other branches, unless they provably share no value."""
+        branches = [self._product(base, branch, False) for branch in branches]
+        tags = {shape: self._tags(shape) for branch in branches for shape in branch}
+
+        def overlap(one: Shape, other: Shape) -> bool:
+            if any(tags[one][k].isdisjoint(tags[other][k]) for k in tags[one] if k in tags[other]):
+                return False
+            return self._possible(one & other, _PROOF_DEPTH)
+
+        result: list[Shape] = []
+        for branch in branches:
+            for shape in branch:
+                parts = [shape]
+                for node, rival in zip(choice.value, branches, strict=True):
+                    if rival is not branch and any(overlap(shape, other) for other in rival):
+                        outside = self.shapes((node.negated(choice.pointer),))
+                        parts = self._product(parts, outside, False)
+                result += parts
+                given_up = (fact.pointer for part in parts for fact in part.of(Kind.UNENFORCED))
+                if choice.pointer in given_up or len(result) > _MAX_SHAPES + len(tags):
+                    raise InexpressibleError
+        return result
+
+    def _tags(self, shape: Shape) -> dict[str | None, set[Scalar]]:
+        """The few values that the shape, or a required key, can have: a quick proof for unions."""
+        if shape.scalars is not None:
+            return {None: set(shape.scalars)}
+        tags: dict[str | None, set[Scalar]] = {}
+        for key in shape.required if shape.types == {"object"} else ():
+            lists = [part.scalars for part in self.shapes(shape.member(key), loose=True)]
+            if None not in lists:
+                tags[key] = {value for values in lists for value in values or ()}
+        return tags
+
+    def _possible(self, shape: Shape, depth: int) -> bool:
+        """False only where the shape certainly has no value."""
+        if shape.scalars is not None:
+            return bool(shape.scalars)
+        return any(self._possible_as(name, shape, depth) for name in sorted(shape.types))
+
+    def _possible_as(self, name: str, shape: Shape, depth: int) -> bool:
+        _, low, high = shape.size(name)
+        if high is not None and max(low, len(shape.required) * (name == "object")) > high:
+            return False
+        match name:
+            case "null":
+                return shape.admits((name, None))
+            case "boolean":
+                return shape.admits((name, True)) or shape.admits((name, False))
+            case "integer" | "fraction":
+                bounds = shape.values(Kind.BOUND)
+                opposed = [(a, b) for a in bounds for b in bounds if a.side > b.side]
+                return all(a.admits(b.value) and b.admits(a.value) for a, b in opposed)
+            case "string" if patterns := shape.values(Kind.PATTERN):
+                language = EVERYTHING
+                with contextlib.suppress(InexpressibleError):
+                    for pattern in patterns:
+                        language &= pattern
+                    if max(low, high or 0) <= 64:
+                        language &= of_length(low, high)
+                return bool(language)
+            case "array" if depth:
+                parts = [shape.item(index) for index in range(min(low, 16))]
+                return not any(self._is_impossible(part, depth - 1) for part in parts)
+            case "object" if depth:
+                parts = [shape.member(key) for key in shape.required]
+                return not any(self._is_impossible(part, depth - 1) for part in parts)
+        return True
+
+    def _is_impossible(self, nodes: Nodes, depth: int) -> bool:
+        if (nodes, depth) not in self._impossible:
+            shapes = self.shapes(nodes, loose=True)
+            self._impossible[nodes, depth] = not any(self._possible(s, depth) for s in shapes)
+        return self._impossible[nodes, depth]
+
+
+def _flatten(facts: Iterable[Fact], path: Nodes, done: set[Node]) -> Iterator[Fact]:
+    for fact in facts:
+        if fact.kind is not Kind.ALL:
+            yield fact
+            continue
+        for node in fact.value:
+            if node in path:
+                raise _circular(fact.pointer)
+            if node not in done:
+                done.add(node)
+                yield from _flatten(node.facts, (*path, node), done)
+
+
+def _circular(pointer: str) -> GrammarError:
+    return GrammarError(f"{pointer} leads back to itself without entering a property or an item")
