@@ -1,0 +1,143 @@
+"""Asks a request's matcher about the continuations that the drafter may want."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from draftgram.kernels.grammar_feed import Record
+from draftgram.sampler.grammar.matcher import UNCONSTRAINED, Matcher, Path, Scratch, allows
+
+_FORCED_CHARACTERS = 128
+_CACHED_TEXTS = 16_384
+_FEW_TOKENS = 8
+
+
+class ForcedTokens:
+    """Finds the token with which a model would begin the text that a grammar forces."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+        self._encode = getattr(tokenizer, "encode", None)
+        self._vocab_size = vocab_size
+        self._lock = threading.Lock()
+        self._first_token = lru_cache(_CACHED_TEXTS)(self._tokenize)
+
+    def after(self, matcher: Matcher, path: Path, mask: bytes) -> int:
+        """Returns a token that the mask allows, or -1."""
+        text = matcher.forced_text(path)
+        if not text:
+            return -1
+        token = self._first_token(text[:_FORCED_CHARACTERS])
+        if 0 <= token < self._vocab_size and allows(mask, token):
+            return token
+        # The tokenizer normalised the text, or chose a stop token.
+        tokens = matcher.forced_tokens(path)
+        return tokens[0] if tokens and allows(mask, tokens[0]) else -1
+
+    def few(self, mask: bytes) -> list[int]:
+        """The allowed tokens if they are few, or else none."""
+        words = np.frombuffer(mask, np.uint32)
+        if np.count_nonzero(words) > _FEW_TOKENS:
+            return []
+        tokens = []
+        for index in np.flatnonzero(words).tolist():
+            word = int(words[index])
+            while word:
+                tokens.append(32 * index + (word & -word).bit_length() - 1)
+                word &= word - 1
+        return [t for t in tokens if t < self._vocab_size] if len(tokens) <= _FEW_TOKENS else []
+
+    def _tokenize(self, text: str) -> int:
+        if self._encode is None:
+            return -1
+        with self._lock:
+            # Behind a line break, the text gets none of the prefix space that opens a document.
+            anchor = self._encode("\n", add_special_tokens=False)
+            tokens = self._encode("\n" + text, add_special_tokens=False)
+            if tokens[: len(anchor)] == anchor:
+                tokens = tokens[len(anchor) :]
+            else:
+                tokens = self._encode(text, add_special_tokens=False)
+        return int(tokens[0]) if tokens else -1
+
+
+class HintTree:
+    """One request's hints, rooted at its matcher's accepted tokens."""
+
+    def __init__(self, matcher: Matcher, forced: ForcedTokens, capacity: int, depth: int) -> None:
+        self.matcher = matcher
+        self.length = 0
+        self._total = -1
+        self.nodes: list[tuple[int, int, int]] = []
+        """Token, parent and forced token."""
+        self.masks: list[bytes] = []
+        self._paths: list[Path] = []
+        self._children: dict[tuple[int, int], int] = {}
+        self._unforced: set[bytes] = {UNCONSTRAINED}
+        self._forced = forced
+        self._capacity = capacity
+        self._depth = depth
+
+    def starts_at(self, record: Record) -> bool:
+        """Whether no token has been accepted since the root was made."""
+        return record.total == self._total
+
+    def grow(
+        self, record: Record, scratch: Scratch, expired: Callable[[], bool], *, guess: bool = False
+    ) -> bool:
+        """Adds the record's nodes, then the text forced after each. Says if any was news.
+
+        With `guess`, it also tries each token of a mask that allows few.
+        """
+        known = len(self.nodes)
+        if not known:
+            self.length, self._total = self.matcher.length, record.total
+            self._append(-1, 0, (), scratch)
+        places = [0]
+        for token, parent in zip(record.tokens[1:], record.parents[1:], strict=True):
+            above = places[parent] if parent >= 0 else -1
+            places.append(self._child(above, token, scratch, expired))
+        drafted = range(known, len(self.nodes))
+        for node in drafted:
+            self._follow_forced(node, scratch, expired)
+        if guess:
+            choices = {mask: self._forced.few(mask) for mask in set(self.masks[: drafted.stop])}
+            for node in drafted:
+                for token in choices[self.masks[node]]:
+                    child = self._child(node, token, scratch, expired)
+                    self._follow_forced(child, scratch, expired)
+        return any(self.masks[known:])
+
+    def _follow_forced(self, node: int, scratch: Scratch, expired: Callable[[], bool]) -> None:
+        for _ in range(self._depth):
+            if node < 0 or (token := self.nodes[node][2]) < 0:
+                return
+            node = self._child(node, token, scratch, expired)
+
+    def _child(self, parent: int, token: int, scratch: Scratch, expired: Callable[[], bool]) -> int:
+        """Finds or adds a node. Returns -1 if the token is forbidden, or room or time is out."""
+        node = self._children.get((parent, token))
+        if node is not None:
+            return node
+        node = len(self.nodes)
+        if parent < 0 or node == self._capacity or not allows(self.masks[parent], token):
+            return -1
+        if expired():
+            return -1
+        self._children[parent, token] = node
+        self._append(parent, token, (*self._paths[parent], token), scratch)
+        return node
+
+    def _append(self, parent: int, token: int, path: Path, scratch: Scratch) -> None:
+        mask = self.matcher.mask(path, scratch)
+        # A mask that leaves a choice at one node leaves it at all, as inside a string.
+        forced = -1 if mask in self._unforced else self._forced.after(self.matcher, path, mask)
+        if forced < 0:
+            self._unforced.add(mask)
+        self.nodes.append((token, parent, forced))
+        self.masks.append(mask)
+        self._paths.append(path)
