@@ -27,7 +27,7 @@ from draftgram.corpus.rank_log import Message, RankLog
 _MAX_SLACK_STEPS = 8
 # After one rank has failed, the others have this long to find faults of their own to report.
 _GRACE_SECONDS = 1.0
-_POLL_SECONDS = (0.0005, 0.02)
+_POLL_SECONDS = (0.0005, 0.005)
 _WATCH_SECONDS = 0.25
 
 

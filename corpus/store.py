@@ -165,7 +165,7 @@ class CorpusStore:
     def _begin(self, kind: Kind, corpus_id: str, pinned: bool | None) -> tuple[Change, bool]:
         """Returns the change, and whether it may go on. Other ranks must hear of a refusal too."""
         _check_id(corpus_id)
-        change = Change(kind, corpus_id, None if pinned is None else bool(pinned))
+        change = Change(kind, corpus_id, None if pinned is None and kind != "add" else bool(pinned))
         with self._catalog.lock:
             if self._catalog.closed:
                 self._catalog.reject(change, CLOSED)

@@ -1,0 +1,20 @@
+"""Corpus routes and Prometheus metrics that any FastAPI server can mount."""
+
+from draftgram.corpus.loader import RootedPath
+from draftgram.corpus.store import CorpusInfo
+from draftgram.integrations.http.backend import CorpusBackend, CorpusReport, LocalBackend
+from draftgram.kernels.errors import BackendError
+
+try:
+    from draftgram.integrations.http.routes import corpus_router
+except ModuleNotFoundError as error:
+    raise BackendError(f"{error.name} is missing: install draftgram[http]") from None
+
+__all__ = [
+    "CorpusBackend",
+    "CorpusInfo",
+    "CorpusReport",
+    "LocalBackend",
+    "RootedPath",
+    "corpus_router",
+]

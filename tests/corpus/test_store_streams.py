@@ -1,0 +1,94 @@
+"""Loads beside the decode stream: captures, queued kernels and the driver's state."""
+
+import contextlib
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import draftgram as dg
+from draftgram.corpus import side_stream
+from draftgram.corpus.documents import text_pieces
+from draftgram.corpus.trie_build import build_trie
+from tests.corpus.store_tools import PATIENCE, VOCAB, make_store, text, visible
+
+CUDA = torch.device("cuda", 0)
+CYCLES_OF_A_SECOND = 2_000_000_000
+
+
+def documents(tokens):
+    return np.random.default_rng(0).integers(VOCAB, size=(1, tokens))
+
+
+def test_an_upload_larger_than_the_staging_arrives_whole(device):
+    pieces = [piece for piece, _ in text_pieces(documents(600_000), VOCAB)]
+    trie = build_trie(np.concatenate(pieces), VOCAB)
+    assert trie.nbytes > 2 * side_stream._RING_BYTES
+    for array, copy in zip(trie, side_stream.SideStream(device).upload(trie), strict=True):
+        assert copy.device == device
+        assert torch.equal(array, copy.cpu())
+
+
+@pytest.mark.cuda
+def test_changes_in_the_background_do_not_break_a_capture():
+    store, table = make_store(10**6, device=CUDA, evict=True)
+    store.add("a", text(10))
+    store.sync()
+    total, graph = torch.zeros(1, device=CUDA), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        total += 1
+        assert store.submit("b", documents(600_000)).result(PATIENCE) == 600_000
+        store.remove("a")
+        store.sync()
+        total += 1
+    graph.replay()
+    assert (total.item(), visible(table, "ab")) == (2, {"a": 10})
+    store.sync()
+    assert visible(table, "ab") == {"b": 600_000}
+
+
+@pytest.mark.cuda
+def test_nothing_waits_for_the_decode_stream_and_its_memory_is_not_reused_early():
+    store, table = make_store(device=CUDA)
+    store.add("a", text(500))
+    store.sync()
+    address = int(table.entries[0, 0])
+    # The driver may wait for the device when it first loads a kernel.
+    table.withdraw(1)
+    torch.cuda._sleep(2 * CYCLES_OF_A_SECOND)
+    busy = torch.cuda.current_stream().record_event()
+    assert store.info()["a"].tokens == 500
+    store.remove("a")
+    store.sync()
+    store.add("b", text(500))
+    store.sync()
+    assert not busy.query()
+    assert address not in table.entries[0].tolist()
+
+
+def test_the_threads_context_and_capture_mode_are_put_back(monkeypatch):
+    real = pytest.importorskip("cuda.bindings.driver")
+    modes, success = real.CUstreamCaptureMode, real.CUresult.CUDA_SUCCESS
+    thread = types.SimpleNamespace(contexts=[], mode=modes.CU_STREAM_CAPTURE_MODE_GLOBAL)
+
+    def exchange(mode):
+        previous, thread.mode = thread.mode, mode
+        return success, previous
+
+    driver = types.SimpleNamespace(
+        CUstreamCaptureMode=modes,
+        cuCtxPushCurrent=lambda context: thread.contexts.append(context) or (success,),
+        cuCtxPopCurrent=lambda: (success, thread.contexts.pop()),
+        cuThreadExchangeStreamCaptureMode=exchange,
+    )
+    monkeypatch.setattr(side_stream, "_driver", lambda: driver)
+    monkeypatch.setattr(side_stream, "_context_and_stream", lambda index: ("primary", None))
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    with pytest.raises(MemoryError), side_stream._entered(CUDA):
+        assert (thread.contexts, thread.mode) == (["primary"], modes.CU_STREAM_CAPTURE_MODE_RELAXED)
+        raise MemoryError
+    assert (thread.contexts, thread.mode) == ([], modes.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    driver.cuCtxPushCurrent = lambda context: (real.CUresult.CUDA_ERROR_DEINITIALIZED,)
+    with pytest.raises(dg.BackendError, match="DEINITIALIZED"), side_stream._entered(CUDA):
+        pass
