@@ -1,0 +1,316 @@
+import copy
+import gzip
+import io
+import itertools
+import json
+import lzma
+import os
+import tarfile
+import threading
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import draftgram as dg
+from draftgram.corpus import decoding, json_values, paths, tokenizing
+from draftgram.corpus.files import tokenize_documents
+from tests.corpus.file_tools import ByteTokenizer, read_texts, write
+
+TEXTS = ['Grüße, "world"', "two\nlines \u2028 😀", "第三"]
+LINES = "".join(json.dumps(text, ensure_ascii=False) + "\n" for text in TEXTS)
+PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+
+
+def jsonl(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def tar(files):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, data in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+SAVINGS = {
+    "clean": str.encode,
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 BE": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "UTF-16 LE unmarked": lambda text: text.encode("utf-16-le"),
+    "UTF-16 BE unmarked": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "blank lines around": lambda text: f"\n \n{text}\n\t\n".encode(),
+    "no final newline": lambda text: text.rstrip().encode(),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "two gzips": lambda text: gzip.compress(text[:9].encode()) + gzip.compress(text[9:].encode()),
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_a_file_as_people_save_it_loads_like_a_clean_one(tmp_path, saving):
+    save = SAVINGS[saving]
+    assert read_texts(write(tmp_path / "a.jsonl", save(LINES))) == TEXTS
+    array = json.dumps(TEXTS, indent=2, ensure_ascii=False)
+    assert read_texts(write(tmp_path / "a.json", save(array))) == TEXTS
+    prose = "  Première ligne.\n\nSecond line."
+    assert read_texts(write(tmp_path / "a.txt", save(prose + "\n"))) == [prose]
+
+
+USER, ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+CALL = {"type": "function", "function": {"name": "f", "arguments": "b"}}
+PARTS = [{"type": "image_url", "image_url": {"url": "x"}}, {"type": "text", "text": "a"}]
+LAYOUTS = {
+    "blank lines": '"a"\n\n \n"b"',
+    "empty documents": jsonl("", "a", [], {"text": ""}, "b"),
+    "joined files": '\ufeff"a"\n\ufeff"b"\n',
+    "text fields": jsonl({"id": 1, "text": "a", "tokens": 1}, {"content": "b"}),
+    "pretty objects": '{\n "text": "a"\n}\n{\n "text": "b"\n}\n',
+    "array of objects": jsonl([{"text": "a"}, {"text": "b"}]),
+    "trailing comma": '["a",\n"b",\n]',
+    "request body": jsonl({"corpus_id": "x", "documents": ["a", "b"]}),
+    "messages": jsonl({"messages": [USER, ASSISTANT]}),
+    "bare messages": jsonl([USER, ASSISTANT]),
+    "array of chats": jsonl([[USER], [ASSISTANT]]),
+    "parts and calls": jsonl(
+        [{"role": "user", "content": PARTS}, {**ASSISTANT, "content": None, "tool_calls": [CALL]}]
+    ),
+    "ShareGPT": jsonl({"conversations": [{"from": "human", "value": v} for v in "ab"]}),
+    "ids": jsonl([97], {"input_ids": [98.0]}),
+    "array of ids": jsonl([[97], [98]]),
+    "chunks": jsonl([-(2**31), 97, -(2**31), -(2**31), 98], [-(2**31)]),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["a.jsonl", "A.JSON", "no-suffix", "a.txt"])
+def test_reads_every_layout_under_any_name(tmp_path, layout, name):
+    assert read_texts(write(tmp_path / name, LAYOUTS[layout])) == ["a", "b"]
+
+
+@pytest.mark.parametrize("prose", ['"Hello," she said.', "[1] A note", "1\n2\n3", "{ braces }"])
+def test_prose_that_starts_like_json_is_text(tmp_path, prose):
+    assert read_texts(write(tmp_path / "a.txt", prose)) == [prose]
+
+
+def test_options_override_the_guesses(tmp_path):
+    assert read_texts(write(tmp_path / "a.json", '"a"'), format="text") == ['"a"']
+    assert read_texts(write(tmp_path / "d/a.log", '"a"').parent, format="json") == ["a"]
+    assert read_texts(write(tmp_path / "b", jsonl({"text": "x", "y": "a"})), field="y") == ["a"]
+    assert read_texts(write(tmp_path / "c", "é€".encode("cp1252")), encoding="cp1252") == ["é€"]
+    for option in ({"format": "csv"}, {"encoding": "nonesuch"}, {"encoding": "hex"}):
+        with pytest.raises(dg.InputError):
+            dg.read_corpus(tmp_path, **option)
+
+
+def test_token_ids_need_no_tokenizer_but_text_does(tmp_path):
+    path = write(tmp_path / "a.jsonl", jsonl([1, 2**61], {"text": "x", "input_ids": [3]}))
+    assert list(dg.read_corpus(path)) == [[1, 2**61], [3]]
+    for name in ("b.jsonl", "b.txt"):
+        with pytest.raises(dg.CorpusError, match=f"{name}.*needs a tokenizer"):
+            list(dg.read_corpus(write(tmp_path / name, '"text"')))
+
+
+@settings(max_examples=40)
+@given(
+    texts=st.lists(st.text(min_size=1), min_size=1, max_size=5),
+    as_array=st.booleans(),
+    escaped=st.booleans(),
+    block=st.integers(1, 9),
+)
+def test_values_may_straddle_blocks(texts, as_array, escaped, block):
+    records = [{"text": text, "more": [None, False, -1.5e-9, float("-inf")]} for text in texts]
+    lines = [json.dumps(record, ensure_ascii=escaped) for record in records]
+    text = "[ " + ",\n".join(lines) + "]" if as_array else "\n".join(lines)
+    blocks = (text[start : start + block] for start in range(0, len(text), block))
+    assert list(json_values.json_values("", blocks)) == list(enumerate(records, 1))
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (b"plain words", "not valid JSON"),
+        (b'"cut off', "the line ends inside a string"),
+        (b'{"text": "a"', "not valid JSON.* on line 30002"),
+        (b'["a" "b"]', "expecting ','"),
+        (b'"caf\xe9"', "not valid UTF-8"),
+        (b'"a\0"', "NUL"),
+        (b'"\\ud83d"', "surrogate"),
+        (b"42", "not a number"),
+        (b"null", "not null"),
+        (b'{"body": "a"}', "--field.*'body'"),
+        (b'{"text": null}', "'text' must hold text"),
+        (b'{"tokens": ["a"]}', "integers, not a string"),
+        (b'{"role": "user", "body": "a"}', "no content"),
+        (b'{"role": "user", "content": 1}', "must be text"),
+        (b'{"role": "user", "tool_calls": [1]}', "tool_calls"),
+        (b"[1, 2.5]", "integers, not 2.5"),
+        (b"[1, true]", "not a boolean"),
+        (b"[1, -100]", "-100 is negative"),
+        (b"[1" + b"0" * 30 + b"]", "64 bits"),
+        (b"[1" + b"0" * 5000 + b"]", "digits"),
+        (b"[" * 50_000, "nested too deeply"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
+)
+def test_a_fault_is_named_with_its_file_and_line(tmp_path, record, cause):
+    # The blank lines carry the fault past the first block.
+    path = write(tmp_path / "a.jsonl", b'"ok"' + b" \r\n" * 30_000 + record + b'\n"ok"\n')
+    with pytest.raises(dg.CorpusError, match=f"a.jsonl, line 30001: .*{cause}"):
+        read_texts(path)
+
+
+PACKED = gzip.compress(LINES.encode())
+ARCHIVE = tar({"a.txt": b"a" * 2000})
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "no documents"),
+        (b"[]\n", "no documents"),
+        (b'["a",\n"b"', "ends inside the array"),
+        (PACKED[:-9], "truncated or damaged"),
+        (PACKED[:-8] + b"\0" * 8, "truncated or damaged"),
+        (ARCHIVE[:1500], "truncated or damaged"),
+        (gzip.compress(ARCHIVE)[:-4], "truncated or damaged"),
+        (lzma.compress(b"a"), "xz"),
+        (PNG, "binary"),
+        (LINES.encode("utf-16")[:-1], "line 3: not valid UTF-16"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
+)
+def test_an_unreadable_file_is_named(tmp_path, data, cause):
+    with pytest.raises(dg.CorpusError, match=f"a.jsonl.*{cause}"):
+        read_texts(write(tmp_path / "a.jsonl", data))
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(dg.CorpusError, match="absent: No such file"):
+        read_texts(tmp_path / "absent")
+
+
+def test_a_records_length_is_bounded_but_not_an_arrays(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_values, "MAX_RECORD_CHARS", 200_000)
+    assert len(read_texts(write(tmp_path / "a.json", json.dumps(["a" * 9999] * 50)))) == 50
+    with pytest.raises(dg.CorpusError, match="line 2: the record is longer"):
+        read_texts(write(tmp_path / "a.jsonl", jsonl("a", "b" * 500_000)))
+
+
+def test_expansion_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_FREE_EXPANSION_BYTES", 1 << 16)
+    with pytest.raises(dg.CorpusError, match="expands to over 200 times"):
+        read_texts(write(tmp_path / "a.jsonl.gz", gzip.compress(b" " * 2_000_000)))
+
+
+def test_long_text_is_cut_at_paragraphs(tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizing, "MAX_TEXT_CHARS", 16)
+    path = write(tmp_path / "a.txt", "one two three\n\nfour five\n" + "x" * 20)
+    assert read_texts(path) == ["one two three", "four five", "x" * 15, "x" * 5]
+
+
+def test_streams_and_reports_progress(tmp_path):
+    path = write(tmp_path / "a.json", json.dumps(["a" * 1000] * 2000))
+    calls = []
+    documents = dg.read_corpus(path, ByteTokenizer(), progress=lambda *call: calls.append(call))
+    next(documents)
+    assert calls[-1][0] < path.stat().st_size / 2
+    assert len(list(documents)) == 1999
+    assert calls[-1] == (path.stat().st_size,) * 2
+
+
+def test_reads_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_bytes, args=[PACKED], daemon=True).start()
+    assert read_texts(pipe) == TEXTS
+
+
+FOLDER = {
+    ".git/config": b"hidden",
+    "a.md": b'"quoted"',
+    "b/c.jsonl.gz": gzip.compress(b'"c"\n"d"\n'),
+    "b/empty.py": b"",
+    "b/logo.png": PNG,
+    "data.json": b'[{"text": "e"}]',
+    "package.json": b'{"name": "f"}',
+}
+
+
+@pytest.mark.parametrize("archived", [False, True])
+def test_reads_a_folder_in_order(tmp_path, archived):
+    if archived:
+        path = write(tmp_path / "folder.tgz", gzip.compress(tar(FOLDER)))
+    else:
+        for name, data in reversed(FOLDER.items()):
+            write(tmp_path / name, data)
+        (tmp_path / "b/loop").symlink_to(path := tmp_path)
+        os.mkfifo(tmp_path / "pipe")
+    with pytest.warns(UserWarning, match="skipped 1 binary.*logo.png"):
+        assert read_texts(path) == ['"quoted"', "c", "d", "e", '{"name": "f"}']
+
+
+@pytest.fixture
+def root(tmp_path):
+    write(tmp_path / "root-sibling/secret.txt", "secret")
+    write(tmp_path / "root/docs/a.txt", "a")
+    return tmp_path / "root"
+
+
+def test_paths_and_links_inside_the_root_work(root):
+    (root / "link").symlink_to("docs/a.txt")
+    (alias := root.with_name("alias")).symlink_to(root)
+    for path in ("docs", "docs/../link", root / "docs/a.txt", "."):
+        assert read_texts(path, root=alias) == ["a"]
+
+
+def test_nothing_outside_the_root_is_read(root):
+    outside = root.with_name("root-sibling")
+    (root / "docs/b.txt").symlink_to(outside / "secret.txt")
+    (root / "out").symlink_to(outside)
+    for path in ("../root-sibling", outside / "secret.txt", "../absent", "out/secret.txt", "docs"):
+        with pytest.raises(dg.CorpusError, match="outside the root"):
+            read_texts(path, root=root)
+    with pytest.raises(dg.CorpusError, match="not a valid path"):
+        read_texts("a\0", root=root)
+
+
+def test_a_link_made_after_the_check_is_not_followed(root, monkeypatch):
+    (root / "out").symlink_to(root.with_name("root-sibling"))
+    monkeypatch.setattr(paths, "locate", lambda path, root: root / path)
+    with pytest.raises(dg.CorpusError, match="links"), paths.open_file("out/secret.txt", root):
+        pass
+
+
+def test_a_pipe_under_the_root_does_not_hang(root):
+    os.mkfifo(root / "pipe")
+    with pytest.raises(dg.CorpusError, match="not a regular file"):
+        read_texts("pipe", root=root)
+
+
+def test_batches_equal_the_tokenizers_own_encoding(tokenizer):
+    texts = [f"{text} number {n} <|im_end|>" for n in range(200) for text in TEXTS]
+    expected = tokenizer(texts, add_special_tokens=False).input_ids
+    assert list(tokenize_documents(["", *texts], tokenizer)) == expected
+
+    truncating = copy.deepcopy(tokenizer)
+    truncating(["a server's own call"], truncation=True, max_length=2)
+    assert list(tokenize_documents(texts[:3], truncating)) == expected[:3]
+
+
+def test_tokenizes_an_endless_source():
+    assert next(tokenize_documents(itertools.repeat("a"), ByteTokenizer())) == [97]
+
+
+@pytest.mark.parametrize(
+    ("texts", "cause"),
+    [(["a", None], "document 1: expected text"), (["\ud800"], "surrogate"), ("a", "one string")],
+)
+def test_a_bad_text_is_named(texts, cause):
+    with pytest.raises(dg.CorpusError, match=cause):
+        list(tokenize_documents(texts, ByteTokenizer()))
