@@ -27,6 +27,7 @@ class SideStream:
         self._device = device
         self._staging = Staging(device, _RING_BYTES)
         self._staging_lock = threading.Lock()
+        self.nbytes = self._staging.nbytes
 
     def upload(self, trie: Trie) -> Trie:
         """Returns once the copy is complete, so that any stream may read it."""

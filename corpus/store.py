@@ -70,6 +70,7 @@ class CorpusStore:
         self.rank_timeout = 60.0
         """The seconds for which a rank may be silent before a change fails."""
         side_stream = SideStream(table.keys.device)
+        self._fixed_bytes = table.nbytes + side_stream.nbytes
         self._publisher = Publisher(table, side_stream)
         self._catalog = Catalog(self._publisher, max_tokens, len(table.keys), bool(evict))
         self._loader = Loader(self._catalog, side_stream, vocab_size, tokenizer)
@@ -139,8 +140,8 @@ class CorpusStore:
 
     @property
     def nbytes(self) -> int:
-        """The indexes' memory on the device. A removed one counts until the next `sync`."""
-        return self._publisher.nbytes
+        """Indexes, table and staging. A removed index counts until the next `sync`."""
+        return self._fixed_bytes + self._publisher.nbytes
 
     def sync(self) -> None:
         """Makes finished changes visible to the kernels queued after it on the current stream."""

@@ -40,7 +40,7 @@ class CorpusTable:
 
     @property
     def nbytes(self) -> int:
-        return self.keys.nbytes + self.entries.nbytes + self.counters.nbytes
+        return self.keys.nbytes + self.entries.nbytes + self.counters.nbytes + self._staging.nbytes
 
     def publish(self, row: int, corpus_id: str, trie: Trie) -> None:
         """Puts a trie that is on the table's device into `row`, with fresh counters."""

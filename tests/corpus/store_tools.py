@@ -6,6 +6,7 @@ import time
 
 import torch
 
+from draftgram.corpus.side_stream import SideStream
 from draftgram.corpus.store import CorpusStore
 from draftgram.corpus.table import CorpusTable, corpus_key
 
@@ -32,6 +33,10 @@ def rows(table, ids):
 def visible(table, ids):
     """The tokens that the kernels find for each id, if its corpus is one document."""
     return {name: int(table.entries[row, 4]) - 2 for name, row in rows(table, ids).items()}
+
+
+def index_bytes(store, table):
+    return store.nbytes - table.nbytes - SideStream(table.keys.device).nbytes
 
 
 def wait_until(condition):

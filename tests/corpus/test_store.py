@@ -17,10 +17,12 @@ from draftgram.corpus import loader
 from draftgram.corpus.index_file import save_index
 from draftgram.corpus.side_stream import SideStream
 from draftgram.corpus.table import Counter
+from perf import corpus_changes
 from tests.corpus.store_tools import (
     PATIENCE,
     VOCAB,
     Feed,
+    index_bytes,
     make_store,
     rows,
     text,
@@ -71,7 +73,7 @@ def test_changes_are_listed_at_once_and_visible_after_the_next_sync(device):
     store.remove("a")
     assert (store.list(), store.free_tokens, visible(table, "a")) == ({}, 1000, {"a": 20})
     store.sync()
-    assert (visible(table, "a"), store.nbytes) == ({}, 0)
+    assert (visible(table, "a"), index_bytes(store, table)) == ({}, 0)
 
 
 def test_ids_that_exist_or_do_not_are_errors():
@@ -138,7 +140,7 @@ def test_a_failed_load_leaves_corpora_and_budget_untouched(
     store.sync()
 
     def state():
-        return store.info(), store.free_tokens, store.nbytes, table.entries.tolist()
+        return store.info(), store.free_tokens, index_bytes(store, table), table.entries.tolist()
 
     before = state()
     with monkeypatch.context() as patch, pytest.raises(dg.CorpusError, match=message):
@@ -233,26 +235,26 @@ def test_builds_are_few_at_a_time_and_no_step_waits_for_them(slow_builds):
 
 
 def test_memory_goes_only_after_the_table_has_let_go(built):
-    store, _ = make_store()
+    store, table = make_store()
     store.add("a", text(10))
     store.sync()
     store.remove("a")
     gc.collect()
     assert built[0]() is not None
-    assert store.nbytes > 0
+    assert index_bytes(store, table) > 0
     store.sync()
     wait_until(lambda: built[0]() is None)
 
 
 def test_an_idle_server_keeps_no_version_that_was_never_published(built):
-    store, _ = make_store()
+    store, table = make_store()
     handles = [store.submit("a", text(10))]
     handles[0].result(PATIENCE)
     store.sync()
     for _ in range(5):
         store.replace("a", text(10))
     assert [reference() is not None for reference in built] == [True] + [False] * 4 + [True]
-    assert store.nbytes == 2 * store.info()["a"].nbytes
+    assert index_bytes(store, table) == 2 * store.info()["a"].nbytes
 
 
 def test_a_kept_error_does_not_keep_the_index(built, monkeypatch):
@@ -301,7 +303,7 @@ def test_info_never_shows_the_counts_of_a_rows_last_holder():
     table.counters[0, Counter.OFFERED], table.counters[0, Counter.ACCEPTED] = 7, 3
     info = store.info()["a"]
     assert (info.tokens, info.pinned, info.offered, info.accepted) == (10, True, 7, 3)
-    assert info.nbytes == store.nbytes
+    assert info.nbytes == index_bytes(store, table)
     store.remove("a")
     store.add("b", text(10))
     assert store.info()["b"].offered == 0
@@ -334,7 +336,12 @@ def test_close_cancels_loads_and_frees_everything(built):
             result()
     store.sync()
     store.close()
-    assert (store.list(), store.nbytes, visible(table, "ab"), built[0]()) == ({}, 0, {}, None)
+    assert (store.list(), index_bytes(store, table), visible(table, "ab"), built[0]()) == (
+        {},
+        0,
+        {},
+        None,
+    )
 
 
 def test_a_process_exits_cleanly_during_a_load():
@@ -351,3 +358,11 @@ wait_until(lambda: load.stage == "building")
     ended = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True)
     assert ended.returncode == 0, ended.stderr
     assert b"Traceback" not in ended.stderr
+
+
+def test_a_thousand_changes_during_decoding_leave_exact_accounts_and_no_index(device, built):
+    result = corpus_changes.stress(device, changes=1000, largest=3000)
+    assert result["accounts_exact"]
+    assert sum(result["changes"].values()) == 1000
+    assert {"added", "replaced", "removed", "failed (negative)"} <= set(result["changes"])
+    wait_until(lambda: not any(reference() is not None for reference in built))

@@ -21,7 +21,7 @@ import draftgram as dg
 from draftgram.corpus import loader
 from draftgram.corpus.side_stream import SideStream
 from draftgram.corpus.table import Counter
-from tests.corpus.store_tools import PATIENCE, Feed, make_store, rows, text, visible
+from tests.corpus.store_tools import PATIENCE, Feed, index_bytes, make_store, rows, text, visible
 
 IDS, BUDGET, PLACES = "abcd", 30, 3
 ids, sizes = st.sampled_from(IDS), st.integers(1, 20)
@@ -185,7 +185,8 @@ class StoreMachine(RuleBasedStateMachine):
     def step(self, useful, accepted):
         self.store.sync()
         self.shown = {name: held.tokens for name, held in self.held.items()}
-        assert self.store.nbytes == sum(info.nbytes for info in self.store.info().values())
+        listed = sum(info.nbytes for info in self.store.info().values())
+        assert index_bytes(self.store, self.table) == listed
         for held in self.held.values():
             held.steps += 1
         if useful in self.held:
@@ -205,5 +206,5 @@ class StoreMachine(RuleBasedStateMachine):
 def test_the_store_agrees_with_a_simple_model(monkeypatch):
     monkeypatch.setattr(loader, "text_pieces", unbatched_pieces)
     run_state_machine_as_test(
-        StoreMachine, settings=settings(max_examples=100, stateful_step_count=40)
+        StoreMachine, settings=settings(max_examples=200, stateful_step_count=40)
     )

@@ -30,7 +30,14 @@ class ByteTokenizer:
 
 def make_drafter(tokenizer):
     return dg.Drafter(
-        256, 2, 64, 4, max_corpus_tokens=100, device="cpu", history_bytes=0, tokenizer=tokenizer
+        256,
+        2,
+        64,
+        4,
+        max_corpus_tokens=100,
+        device="cpu",
+        history_bytes=1 << 20,
+        tokenizer=tokenizer,
     )
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import BaseModel, ConfigDict, FailFast, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from draftgram.corpus.loader import RootedPath
 from draftgram.corpus.store import CorpusStore
@@ -34,7 +34,7 @@ class _Body(BaseModel):
 class _AddBody(_Body):
     corpus_id: str | None = None
     file_path: str | None = None
-    documents: Annotated[list[str], FailFast()] | None = None
+    documents: Annotated[list[str], Field(fail_fast=True)] | None = None
     replace: bool = False
     pinned: bool | None = None
 
