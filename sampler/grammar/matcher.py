@@ -47,10 +47,12 @@ class Matcher:
     ) -> None:
         import xgrammar
 
-        self._inner: Any = xgrammar.GrammarMatcher(
-            grammar.compiled, override_stop_tokens=list(stop_ids)
-        )
+        self._inner: Any = xgrammar.GrammarMatcher(grammar.compiled)
         self._stop_ids = frozenset(stop_ids)
+        # xgrammar can be given other stop ids, but then still allows them as text. So it keeps
+        # the tokenizer's, and `_read` moves their bits to the request's.
+        self._own_stops = tuple(grammar.compiled.tokenizer_info.stop_token_ids)
+        self._moves_stops = self._stop_ids != set(self._own_stops)
         self._marker = tuple(marker)
         self.length = prompt_length
         """Accepted tokens, the prompt included."""
@@ -97,7 +99,7 @@ class Matcher:
                 mask = UNCONSTRAINED
             else:
                 self._inner.fill_next_token_bitmask(scratch.masks, 0)
-                mask = scratch.intern(scratch.rows[0])
+                mask = self._read(scratch, 0)
             self._masks[path] = mask
         return mask
 
@@ -106,11 +108,10 @@ class Matcher:
     ) -> Sequence[bytes | None]:
         """The mask of each node, or None where none can be reached. Out of time: the root's."""
         tokens, parents = record.tokens, record.parents
-        self._seek(())
-        in_one_call = len(tokens) > 1 and self._tail is None and not self.ended
+        in_one_call = len(tokens) > 1 and self._own_stops and self._constrains(())
         if in_one_call:
             finished = self._traverse(tokens, parents, scratch, seconds)
-            self._masks[()] = scratch.intern(scratch.rows[0])
+            self._masks[()] = self._read(scratch, 0)
             if not finished:
                 return [self._masks[()]]
         masks: list[bytes | None] = [None] * len(tokens)
@@ -119,11 +120,11 @@ class Matcher:
         for node in range(1, len(tokens)):
             token, parent = tokens[node], parents[node]
             above = masks[parent] if parent >= 0 else None
-            if above is None or not allows(above, token):
+            if above is None or not allows(above, token) or token in self._stop_ids:
                 continue
             path = paths[node] = (*paths[parent], token)
             if in_one_call:
-                masks[node] = self._masks[path] = scratch.intern(scratch.rows[node])
+                masks[node] = self._masks[path] = self._read(scratch, node)
             elif expired():
                 return masks[:1]
             else:
@@ -141,10 +142,22 @@ class Matcher:
     def _constrains(self, path: Path) -> bool:
         return not self.ended and self._seek(path) and self._tail is None
 
+    def _read(self, scratch: Scratch, row: int) -> bytes:
+        """Returns a mask that xgrammar has just filled, with the request's stop ids."""
+        words = scratch.rows[row]
+        if self._moves_stops:
+            bits, own = words.data.cast("B"), self._own_stops
+            can_end = bits[own[0] >> 3] >> (own[0] & 7) & 1 if own else self._inner.is_completed()
+            for token in own:
+                bits[token >> 3] &= ~(1 << (token & 7))
+            for token in self._stop_ids:
+                bits[token >> 3] = bits[token >> 3] & ~(1 << (token & 7)) | can_end << (token & 7)
+        return scratch.intern(words)
+
     def _traverse(
         self, tokens: Sequence[int], parents: Sequence[int], scratch: Scratch, seconds: float
     ) -> bool:
-        """Fills a whole tree in one native call. A forbidden or stop token gets an empty mask."""
+        """Fills a whole tree in one native call. A forbidden token's subtree is skipped."""
         size = len(tokens)
         children, siblings = [-1] * size, [-1] * size
         for node in range(size - 1, 0, -1):
@@ -177,7 +190,9 @@ class Matcher:
             del ahead[shared:], tails[shared:]
         for token in path[shared:]:
             tail = self._tail
-            if token in self._stop_ids or (tail is None and not self._inner.accept_token(token)):
+            if token in self._stop_ids:
+                return False
+            if tail is None and (token in self._own_stops or not self._inner.accept_token(token)):
                 return False
             ahead.append(token)
             tails.append(tail)

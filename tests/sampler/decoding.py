@@ -178,9 +178,9 @@ def plain(way, params, model=noise):
     return run_plain(sampler, 0, model)
 
 
-def allowed_after(name, tokens, stops=(EOS,)):
+def allowed_after(name, tokens):
     """What a fresh xgrammar matcher allows after the tokens."""
-    matcher = xgrammar.GrammarMatcher(grammar(name).compiled, override_stop_tokens=list(stops))
+    matcher = xgrammar.GrammarMatcher(grammar(name).compiled)
     assert all(matcher.accept_token(token) for token in tokens)
     if matcher.is_terminated():
         return set()

@@ -1,0 +1,17 @@
+"""What csrc/grammar_feed.cu packs for one row."""
+
+
+def ring(accepted, length):
+    places = [0] * length
+    for index, token in enumerate(accepted):
+        places[index % length] = token
+    return places
+
+
+def sound_tree(tokens, parents, size, vocab_size):
+    """Tokens and parents, with (0, -1) for the root and for every node out of range."""
+    nodes = [
+        (tokens[i], parents[i]) if 0 <= tokens[i] < vocab_size and 0 <= parents[i] < i else (0, -1)
+        for i in range(size if 1 <= size <= len(tokens) else 1)
+    ]
+    return [token for token, _ in nodes], [parent for _, parent in nodes]

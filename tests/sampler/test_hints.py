@@ -1,0 +1,202 @@
+"""Grammar hints, in the three ways that the sampler offers them."""
+
+import random
+
+import pytest
+import xgrammar
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+import draftgram as dg
+from tests.sampler import decoding as d
+
+ways = pytest.mark.parametrize("way", d.WAYS)
+TEXT = '{"name": "the", "colour": "green", "tags": [true, false]}'
+
+
+def read(hints, slot):
+    """The slot's hints as {path: (forced token, allowed tokens or None)}."""
+    paths, found = [], {}
+    for token, parent, forced, row in hints.nodes[slot, : hints.sizes[slot]].tolist():
+        paths.append((*paths[parent], token) if paths else ())
+        found[paths[-1]] = forced, d.mask_tokens(hints.masks[row]) if row >= 0 else None
+    assert len(found) == len(paths)
+    return found
+
+
+def check_true(hints, slot, name, output):
+    """Every node's mask is the grammar's, and a token is forced just where text is."""
+    past = output[: hints.lengths[slot].item() - len(d.PROMPT)]
+    for path, (forced, allowed) in read(hints, slot).items():
+        assert allowed == d.allowed_after(name, [*past, *path])
+        matcher = xgrammar.GrammarMatcher(d.grammar(name).compiled)
+        assert all(map(matcher.accept_token, [*past, *path]))
+        text = "" if matcher.is_terminated() else matcher.find_jump_forward_string()
+        assert forced == (d.encode(text)[0] if text else -1)
+
+
+def started(way, name="person", *, sampler_options=None, **options):
+    sampler = d.make_sampler(way, **sampler_options or {})
+    sampler.add_request(1, d.PROMPT, dg.SamplingParams(grammar=d.grammar(name), **options))
+    return sampler, d.ints(sampler, [1])
+
+
+@ways
+def test_waiting_gives_the_forced_chain_after_the_last_verify(way):
+    sampler, slots = started(way)
+    opening, script, outputs = d.encode('{"name": "'), d.encode(TEXT), {}
+    hints = sampler.hints(slots)
+    assert list(read(hints, 1)) == [tuple(opening[:n]) for n in range(len(opening) + 1)]
+    assert hints.sizes.count_nonzero() == 1
+    while not d.step(sampler, [1], outputs, [[]], d.wanting(script))[0]:
+        assert sampler.hints(slots).lengths[1] == len(d.PROMPT) + len(outputs[1])
+        check_true(hints, 1, "person", outputs[1])
+
+
+@ways
+def test_refining_adds_each_allowed_node_with_its_own_forced_chain(way):
+    sampler, slots = started(way, "(red|green) name is")
+    r, g, x = (d.encode(letter)[0] for letter in "rgx")
+    hints, tree = sampler.hints(slots), d.make_tree(sampler, [[(r, 0), (x, 0), (r, 2), (g, 0)]])
+    assert list(read(hints, 1)) == [()]
+    assert sampler.refine_hints(slots, tree)
+    assert not sampler.refine_hints(slots, tree)
+    check_true(hints, 1, "(red|green) name is", [])
+    texts = {d.decode(path) for path in read(hints, 1)}
+    assert {"red name is", "green name is"} < texts and "x" not in texts
+
+
+@ways
+def test_refining_ends_when_the_hints_are_full(way):
+    sampler, slots = started(way, "letters")
+    rng, alphabet = random.Random(0), sorted(d.allowed_after("letters", []) - {d.EOS})
+    hints = sampler.hints(slots)
+    added = [
+        sampler.refine_hints(slots, d.make_tree(sampler, [d.chain(rng.choices(alphabet, k=7))]))
+        for _ in range(15)
+    ]
+    assert added[0] and not added[-1] and hints.sizes[1] == hints.nodes.shape[1]
+
+
+@ways
+def test_hints_without_waiting_come_from_the_last_prepared_tree(way):
+    sampler, slots = started(way)
+    script, outputs = d.encode(TEXT), {1: []}
+    hints, used = sampler.hints(slots, wait=False), 0
+    assert hints.sizes[1] == 0
+    while len(outputs[1]) < len(script):
+        before = len(outputs[1])
+        d.step(sampler, [1], outputs, [d.chain(script[before:][:2])], d.wanting(script))
+        assert sampler.hints(slots, wait=False).lengths[1] == len(d.PROMPT) + before
+        check_true(hints, 1, "person", outputs[1])
+        used += read(hints, 1).get(tuple(outputs[1][before:]), [-1])[0] >= 0
+    assert used >= 3
+
+
+@pytest.mark.parametrize("way", d.WAYS[1:])
+def test_hints_without_waiting_need_no_verify_and_no_copy(way, monkeypatch):
+    sampler, slots = started(way, "1(a|b) is red")
+    sampler.hints(slots, wait=False)
+    sampler.prepare(slots, d.make_tree(sampler, [d.chain(d.encode("1"))]))
+    monkeypatch.setattr(sampler._source._download, "start", None)
+    texts = {d.decode(path) for path in read(sampler.hints(slots, wait=False), 1)}
+    assert {"1a is red", "1b is red"} < texts
+
+
+@ways
+def test_hints_name_the_same_masks_until_they_are_replaced(way):
+    # The smallest pool with room for these hints, churned by another request.
+    sampler, slots = started(way, sampler_options={"mask_cache_bytes": 8 << 10, "max_nodes": 1})
+    hints = sampler.hints(slots)
+    before = read(hints, 1)
+    sampler.add_request(0, d.PROMPT, dg.SamplingParams(grammar=d.grammar("person")))
+    d.run_plain(sampler, 0, d.wanting(d.encode(TEXT)))
+    assert sampler._source.pool.uploaded > len(hints.masks) and read(hints, 1) == before
+
+
+@ways
+def test_without_room_for_masks_hints_still_give_forced_tokens(way):
+    sampler, slots = started(way, sampler_options={"mask_cache_bytes": 0})
+    assert read(sampler.hints(slots), 1)[()] == (d.encode('{"name')[0], None)
+
+
+@ways
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_slots_hints_go_with_its_request(way, wait):
+    sampler, slots = started(way)
+    sampler.add_request(0, d.PROMPT, dg.SamplingParams(grammar=d.grammar("digits")))
+    for _ in range(2):
+        hints = sampler.hints(slots, wait=wait)
+        d.step(sampler, [1], {}, [[]])
+    assert hints.sizes[1] > 0
+    sampler.add_request(1, d.PROMPT, dg.SamplingParams())
+    assert hints.sizes[1] == 0
+    assert sampler.hints(d.ints(sampler, [0, 1]), wait=wait).sizes[1] == 0
+    assert not sampler._source.pool._pins.keys() - {hints.nodes[0, 0, 3].item()}
+
+
+@ways
+def test_hints_begin_where_reasoning_ends(way):
+    marker = d.encode("!")
+    sampler, slots = started(way, grammar_after=marker)
+    hints = sampler.hints(slots)
+    assert not sampler.refine_hints(slots, d.make_tree(sampler, [d.chain(d.encode("x"))]))
+    assert sampler.refine_hints(slots, d.make_tree(sampler, [d.chain(marker)]))
+    found = read(hints, 1)
+    assert found[()] == (-1, None)
+    assert found[tuple(marker)] == (d.encode('{"name')[0], d.allowed_after("person", []))
+
+
+@ways
+def test_forced_text_may_end_or_start_inside_a_character(way):
+    sampler, slots = started(way, "accents")
+    script, outputs = d.encode("cafè öü日本"), {1: []}
+    for _ in script:
+        check_true(sampler.hints(slots), 1, "accents", outputs[1])
+        d.step(sampler, [1], outputs, [[]], d.wanting(script))
+    assert outputs[1] == script
+
+
+def test_a_stop_token_is_never_the_forced_one():
+    sampler, slots = started("lazy", "colour", stop_token_ids=d.encode("colour"))
+    forced, allowed = read(sampler.hints(slots), 1)[()]
+    assert forced != d.encode("colour")[0] and (forced == -1 or forced in allowed)
+
+
+def test_forced_text_gets_no_prefix_space():
+    pieces = ["</s>", "▁", "\n", "a", "b", "c", "bc", "ab", "▁a"]
+    merges = [("▁", "a"), ("b", "c"), ("a", "b")]
+    inner = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>")
+    info = xgrammar.TokenizerInfo(pieces, xgrammar.VocabType.BYTE_FALLBACK, stop_token_ids=0)
+    grammar = dg.Grammar(xgrammar.GrammarCompiler(info).compile_regex("abc"))
+    # Without a tokenizer that can encode, the longest token is the best guess.
+    for given, expected in [(tokenizer, "a"), (info, "ab")]:
+        sampler = dg.Sampler(len(pieces), 1, 4, given, "cpu")
+        sampler.add_request(0, [1], dg.SamplingParams(grammar=grammar))
+        assert pieces[sampler.hints(d.ints(sampler, [0])).nodes[0, 0, 2]] == expected
+
+
+@ways
+def test_each_way_of_hinting_saves_a_drafter_steps(way):
+    script, steps = d.encode(TEXT), {}
+    for mode in ("none", "ahead", "wait", "refine"):
+        sampler, slots = started(way)
+        drafter, output = dg.Drafter(d.VOCAB, 4, 256, 8, device=sampler.device), []
+        drafter.add_request(1, d.PROMPT)
+        steps[mode] = 0
+        while len(output) <= len(script):
+            hints = None if mode == "none" else sampler.hints(slots, wait=mode != "ahead")
+            tree = drafter.propose(slots, hints=hints)
+            while mode == "refine" and sampler.refine_hints(slots, tree):
+                tree = drafter.propose(slots, hints=hints)
+            nodes = zip(tree.tokens[0].tolist(), tree.parents[0].tolist(), strict=True)
+            drafts = [list(nodes)[1 : tree.sizes[0]]]
+            logits = d.tree_logits(sampler, d.wanting(script), [output], drafts)
+            out = sampler.verify(slots, tree, logits)
+            drafter.commit(slots, out.tokens, out.counts)
+            output += d.emitted(out)[0]
+            steps[mode] += 1
+        assert output == [*script, d.EOS]
+    assert max(steps["ahead"], steps["wait"], steps["refine"]) < 0.8 * steps["none"], steps
