@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import os
 import threading
+import weakref
 from collections import deque
 from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -33,15 +36,20 @@ class CompilePool:
         self._deadline = deadline
         self._max_threads = workers
         self._vocabulary: tuple[xgrammar.TokenizerInfo, bytes] | None = None
+        self.cache = GrammarCache(cache_bytes)
+        self._closed = False
+        self.forget_work()
+        _pools.add(self)
+
+    def forget_work(self) -> None:
+        """Also for a forked child, where the threads are gone and the workers are the parent's."""
         self._vocabulary_lock = threading.Lock()
         self._lock = threading.RLock()  # The garbage collector may call `close` while it is held.
-        self.cache = GrammarCache(cache_bytes)
         self._queue: deque[tuple[bytes, Source]] = deque()
         self._waiting: dict[bytes, list[GrammarFuture]] = {}
         self._threads: set[threading.Thread] = set()
         self._idle: list[Worker] = []
         self._busy: set[Worker] = set()
-        self._closed = False
 
     def cached(self, key: bytes) -> Grammar | None:
         with self._lock:
@@ -153,6 +161,24 @@ class CompilePool:
                 info = _tokenizer_info(self._tokenizer, self._vocab_size)
                 self._vocabulary = info, info.serialize_json().encode()
             return self._vocabulary
+
+
+_pools: weakref.WeakSet[CompilePool] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for pool in _pools:
+        pool.forget_work()
+
+
+def _at_exit() -> None:
+    for pool in list(_pools):
+        pool.close()
+        pool.join()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_at_exit)
 
 
 def _tokenizer_info(tokenizer: Any, vocab_size: int) -> xgrammar.TokenizerInfo:

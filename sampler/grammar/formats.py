@@ -80,10 +80,11 @@ def read_spec(spec: Any, style: JsonStyle, max_bytes: int) -> Source | None:
             strict |= _flag("json_schema.strict", body.get("strict"))
             field = "json_schema.schema"
             body = _schema(field, body.get("schema"))
-        case "regex" | "ebnf" if not isinstance(body, str):
-            raise _wrong(field, "a string", body)
+        case "regex" | "ebnf" if not isinstance(body, str) or "\0" in body:
+            raise _wrong(field, "a string without NUL characters", body)
         case "choice":
-            if not (isinstance(body, list | tuple) and body and {*map(type, body)} == {str}):
+            choices = body if isinstance(body, list | tuple) else ()
+            if not choices or not all(isinstance(choice, str) for choice in choices):
                 raise _wrong(field, "a list of one or more strings", body)
         case "structural_tag":
             body = _tag(spec)

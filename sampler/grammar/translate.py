@@ -39,5 +39,16 @@ def compile_source(
         listed = ", ".join(unenforced[:_POINTERS_SHOWN]) + f" and {more} more" * (more > 0)
         raise GrammarError(f"strict is set, but the masks cannot guarantee {listed}")
     if source.kind == "structural_tag":
-        return compiler.compile_structural_tag(body), tuple(unenforced)
-    return compiler.compile_grammar(body), tuple(unenforced)
+        compiled = compiler.compile_structural_tag(body)
+    else:
+        compiled = compiler.compile_grammar(body)
+    _check_first_token(compiled)
+    return compiled, tuple(unenforced)
+
+
+def _check_first_token(compiled: xgrammar.CompiledGrammar) -> None:
+    matcher = xgrammar.GrammarMatcher(compiled)
+    mask = xgrammar.allocate_token_bitmask(1, compiled.tokenizer_info.vocab_size)
+    matcher.fill_next_token_bitmask(mask)
+    if not matcher.is_completed() and not mask.any():
+        raise GrammarError("no token of this vocabulary can begin it")

@@ -71,6 +71,7 @@ class Node:
     def __init__(self, read: Callable[[], Iterable[Fact]]) -> None:
         self._read = read
         self._negations: dict[str, Node] = {}
+        self._negates: Node | None = None
 
     @cached_property
     def facts(self) -> tuple[Fact, ...]:
@@ -78,6 +79,8 @@ class Node:
 
     def negated(self, blame: str) -> Node:
         """`blame` points to the keyword that is unenforced if a part cannot be negated."""
+        if self._negates:  # Or a recursive schema would be negated without end.
+            return self._negates
         if blame not in self._negations:
 
             def read() -> Iterator[Fact]:
@@ -85,6 +88,7 @@ class Node:
                 yield Fact(Kind.ANY, ways, blame)
 
             self._negations[blame] = Node(read)
+            self._negations[blame]._negates = self
         return self._negations[blame]
 
 

@@ -143,11 +143,7 @@ class _Writer:
         return self._rules.shared(*alternatives)
 
     def _object(self, shape: Shape) -> int:
-        all_members = shape.values(Kind.MEMBERS)
-        ordered = sorted(all_members, key=lambda members: not members.declared)
-        keys = [
-            *dict.fromkeys([*(k for members in ordered for k in members.named), *shape.required])
-        ]
+        keys = shape.named_keys()
         names = self._key_language(shape)
         entries: list[tuple[list[Symbol], bool]] = []
         for key in keys:

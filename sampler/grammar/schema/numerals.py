@@ -93,7 +93,7 @@ def _compare(limit: int, whole: str, fraction: str, side: int) -> Dfa:
 
 @functools.lru_cache(maxsize=256)
 def multiples_of(divisor: float) -> Dfa:
-    """A state is the remainder of the digits so far, and the decimals read (-1 before the point)."""
+    """A state is the remainder so far, and the decimals read (-1 before the point)."""
     places = 0
     while (exact(divisor) * 10**places).denominator > 1:
         places += 1

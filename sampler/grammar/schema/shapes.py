@@ -22,13 +22,17 @@ Nodes: TypeAlias = tuple[Node, ...]
 
 
 class Shape:
-    """Facts that all hold, none of them a combinator."""
+    """Facts that all hold, in the schema's order. A finished shape has no combinators."""
 
     def __init__(self, facts: Iterable[Fact] = ()) -> None:
         self.facts = tuple({id(fact): fact for fact in facts}.values())
 
     def __and__(self, other: Shape) -> Shape:
         return Shape(self.facts + other.facts)
+
+    def choosing(self, choice: Fact, option: Shape) -> Shape:
+        """The option takes the choice's place, which keeps the order of the properties."""
+        return Shape(f for fact in self.facts for f in (option.facts if fact is choice else [fact]))
 
     def of(self, *kinds: Kind) -> list[Fact]:
         return [fact for fact in self.facts if fact.kind in kinds]
@@ -76,6 +80,14 @@ class Shape:
             return divides and all(bound.admits(value) for bound in self.values(Kind.BOUND))
         return True
 
+    def named_keys(self) -> list[str]:
+        """In order of first mention. A `properties` that only refines a longer one has no say."""
+        members = self.values(Kind.MEMBERS)
+        declared = [each.named.keys() for each in members if each.declared]
+        leading = [keys for keys in declared if not any(keys < other for other in declared)]
+        lists = [*leading, self.required, *(each.named for each in members)]
+        return list(dict.fromkeys(key for keys in lists for key in keys))
+
     def member(self, key: str) -> Nodes:
         nodes = []
         for members in self.values(Kind.MEMBERS):
@@ -117,10 +129,8 @@ class Resolver:
 
     def _conjoin(self, facts: Iterable[Fact], loose: bool) -> list[Shape]:
         flat = Shape(_flatten(facts, (), set()))
-        choices = flat.of(Kind.ANY, Kind.ONE)
-        base = Shape(fact for fact in flat.facts if fact.kind not in (Kind.ANY, Kind.ONE))
-        shapes = self._product([base], [Shape()], loose)
-        for choice in choices:
+        shapes = self._product([flat], [Shape()], loose)
+        for choice in flat.of(Kind.ANY, Kind.ONE):
             branches = [self._node_shapes(node, choice.pointer, loose) for node in choice.value]
             options = [shape for branch in branches for shape in branch]
             unenforced = [Shape([Fact(Kind.UNENFORCED, ALL_TYPES, choice.pointer)])]
@@ -130,16 +140,19 @@ class Resolver:
                     continue
                 shapes = self._product(shapes, unenforced, loose)
             try:
-                shapes = self._product(shapes, options, loose)
+                shapes = self._product(shapes, options, loose, choice)
             except InexpressibleError:
-                shapes = self._product(shapes, unenforced, loose)
+                shapes = self._product(shapes, unenforced, loose, choice)
         return shapes
 
-    def _product(self, left: list[Shape], right: list[Shape], loose: bool) -> list[Shape]:
+    def _product(
+        self, left: list[Shape], right: list[Shape], loose: bool, choice: Fact | None = None
+    ) -> list[Shape]:
         shapes = []
         for first in left:
             for second in right:
-                if self._possible(both := first & second, 0 if loose else _PROOF_DEPTH):
+                both = first.choosing(choice, second) if choice else first & second
+                if self._possible(both, 0 if loose else _PROOF_DEPTH):
                     shapes.append(both)
             if len(shapes) > max(_MAX_SHAPES, len(left), len(right)):
                 raise InexpressibleError
@@ -149,7 +162,7 @@ class Resolver:
         self, base: list[Shape], branches: list[list[Shape]], choice: Fact
     ) -> list[Shape]:
         """Takes from each branch the other branches, unless they provably share no value."""
-        branches = [self._product(base, branch, False) for branch in branches]
+        branches = [self._product(base, branch, False, choice) for branch in branches]
         tags = {shape: self._tags(shape) for branch in branches for shape in branch}
 
         def overlap(one: Shape, other: Shape) -> bool:
