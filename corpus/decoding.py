@@ -89,7 +89,10 @@ class Unpacker:
                     if entry.isfile() and not any(map(is_hidden, path.parts)):
                         read = self._metered(cast(BinaryIO, archive.extractfile(entry)).read)
                         yield Member(self._gunzipped(Stream(f"{self._name}/{path}", read)), True)
-        except tarfile.TarError as error:
+                # tarfile takes a cut or damaged header for the end of the archive.
+                if cast(Any, archive).fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                    raise tarfile.ReadError("no end-of-archive mark")
+        except (tarfile.TarError, ValueError, RecursionError) as error:
             raise CorpusError(f"{self._name} is truncated or damaged: {error}") from None
         while stream.read(_BLOCK_BYTES):
             pass  # gzip's checksum comes last.

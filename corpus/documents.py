@@ -68,7 +68,8 @@ def _checked_batches(documents: Iterable[TokenIds]) -> Iterator[NDArray[np.int64
 
 def _packed_parts(documents: Iterable[TokenIds]) -> Iterator[tuple[int, bytes]]:
     """Yields (document's index, int64 bytes), in parts that are quick to convert."""
-    if isinstance(documents, str | bytes) or not isinstance(documents, Iterable):
+    iterable = isinstance(documents, Iterable) or hasattr(documents, "__getitem__")
+    if isinstance(documents, str | bytes) or not iterable:
         raise CorpusError(
             f"documents must be an iterable of token-id sequences, not {type(documents).__name__}"
         )

@@ -6,11 +6,11 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice, tee
 from typing import Any, Literal
 
 from draftgram.corpus.decoding import NotText, Stream, Unpacker, text_blocks
-from draftgram.corpus.json_values import json_values
+from draftgram.corpus.json_values import BadJson, json_values
 from draftgram.corpus.paths import PathLike, list_files, locate, open_file
 from draftgram.corpus.records import BadRecord, Document, record_documents
 from draftgram.corpus.tokenizing import split_text, text_fault, tokenize
@@ -110,10 +110,8 @@ class _Parser:
     has_tokenizer: bool
 
     def documents(self, stream: Stream, in_folder: bool) -> Iterator[Document]:
-        blocks = text_blocks(stream, self.encoding)
-        head = "".join(islice(blocks, 2))
-        blocks = chain([head], blocks)
-        if (self.format or self._guess_format(_suffix(stream), head, in_folder)) == "json":
+        blocks, probe = tee(text_blocks(stream, self.encoding))
+        if (self.format or self._guess_format(_suffix(stream), probe, in_folder)) == "json":
             return self._json_documents(stream.name, blocks)
         return self._text_documents(stream.name, blocks)
 
@@ -143,35 +141,23 @@ class _Parser:
     def _documents_in(self, record: Any) -> Iterator[Document]:
         return record_documents(record, self.field, prefer_ids=not self.has_tokenizer)
 
-    def _guess_format(self, suffix: str, head: str, in_folder: bool) -> str:
+    def _guess_format(self, suffix: str, blocks: Iterator[str], in_folder: bool) -> str:
         if suffix in _JSON_LINES_SUFFIXES or (not in_folder and (suffix == ".json" or self.field)):
             return "json"
-        if suffix == ".json":
-            # A folder of code has JSON files that are no corpora.
-            return "text" if self._starts_with_foreign_json(head) else "json"
-        if in_folder:
+        if in_folder and suffix != ".json":
             return "text"
-        return "json" if _starts_like_json(head) else "text"
-
-    def _starts_with_foreign_json(self, head: str) -> bool:
+        records = (record for _, record in json_values("", blocks))
         try:
-            for _, record in islice(json_values("", iter([head])), 1):
-                list(self._documents_in(record))
-        except (BadRecord, RecursionError):
-            return True
-        except CorpusError:
-            # Comments, as in tsconfig.json, or a first record that is longer than the head.
-            return not head.lstrip().startswith(("[", '"')) and "\n" in head.strip()
-        return False
-
-
-def _starts_like_json(head: str) -> bool:
-    """Whether the first few values parse. One alone could be the first words of a novel."""
-    try:
-        values = [value for _, value in islice(json_values("", iter([head])), 3)]
-    except CorpusError:
-        return False
-    return all(isinstance(value, str | list | dict) for value in values)
+            if in_folder:
+                # A folder of code has JSON files that are no corpora.
+                for record in islice(records, 1):
+                    list(self._documents_in(record))
+            # One record alone could be the first words of a novel.
+            elif not all(isinstance(record, str | list | dict) for record in islice(records, 3)):
+                return "text"
+        except (BadJson, BadRecord, RecursionError):
+            return "text"
+        return "json"
 
 
 def _suffix(stream: Stream) -> str:

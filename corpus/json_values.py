@@ -13,8 +13,14 @@ MAX_RECORD_CHARS = 1 << 26
 
 # Joined files leave byte-order marks, and DOS its end-of-file mark, between records.
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
-_LONGEST_LITERAL = len("-Infinity")
+_NUMBER = re.compile(r'[-0-9]|"[0-9]{1,19}"')
+# Longer than any literal, escape or match of _NUMBER.
+_LOOKAHEAD = 22
 _DECODER = json.JSONDecoder()
+
+
+class BadJson(CorpusError):
+    """The text decodes, but does not parse."""
 
 
 def json_values(name: str, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
@@ -62,17 +68,17 @@ class _Scanner:
         self._at += 1
 
     def array_holds_numbers(self) -> bool:
-        while (first := self._after_space(self._at + 1)) == len(self._text):
+        while (first := self._after_space(self._at + 1)) + _LOOKAHEAD > len(self._text):
             if not self._read_more():
-                return False
-        return self._text[first] in "-0123456789"
+                break
+        return bool(_NUMBER.match(self._text, first))
 
     def value(self) -> Any:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                near_end = error.pos + _LONGEST_LITERAL >= len(self._text)
+                near_end = error.pos + _LOOKAHEAD >= len(self._text)
                 if (near_end or error.msg.startswith("Unterminated")) and self._read_more():
                     continue
                 self._fail_at(error)
@@ -84,12 +90,15 @@ class _Scanner:
             return value
 
     def fail(self, cause: str) -> NoReturn:
-        raise CorpusError(f"{self._name}, line {self.line}: {cause}") from None
+        raise BadJson(f"{self._name}, line {self.line}: {cause}") from None
 
     def _fail_at(self, error: json.JSONDecodeError) -> NoReturn:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        if self._text[error.pos : error.pos + 1] == "\n":
+        found = self._text[error.pos : error.pos + 1]
+        if found == "\n":
             cause = "the line ends inside a string"
+        elif cause.startswith("Expecting"):
+            cause += f", but found {found!r}" if found else ", but the file ends"
         line = self.line + self._text.count("\n", self._at, error.pos)
         where = f" on line {line}" if line != self.line else ""
         self.fail(f"not valid JSON: {cause[0].lower()}{cause[1:]}{where}")

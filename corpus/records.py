@@ -43,6 +43,8 @@ def _documents(value: Any, prefer_ids: bool) -> Iterator[Document]:
     elif isinstance(value, list) and value and isinstance(value[0], int | float):
         yield from _split_ids(value)
     elif isinstance(value, list):
+        if len(value) > 1 and all(isinstance(item, str) and item.isdecimal() for item in value):
+            raise BadRecord("token ids must be integers, without quotes")
         for element in value:
             yield from _documents(element, prefer_ids)
     elif isinstance(value, dict):

@@ -109,7 +109,9 @@ class LevelBuilder {
       seen += a_.token_counts[a_.text[p]]++ == 0;
       if constexpr (kLevel < kLevels) {
         __builtin_prefetch(a_.text + greater<int64_t>(ahead - order_at(kLevel + 1), 0));
-        if (extends<kLevel>(p)) a_.items[items++] = uint64_t{edge_key(a_.text + p, kLevel)} << 32 | p;
+        if (extends<kLevel>(p)) {
+          a_.items[items++] = uint64_t{edge_key(a_.text + p, kLevel)} << 32 | p;
+        }
       }
     });
     if (!finished) return;

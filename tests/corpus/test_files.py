@@ -99,6 +99,13 @@ def test_prose_that_starts_like_json_is_text(tmp_path, prose):
     assert read_texts(write(tmp_path / "a.txt", prose)) == [prose]
 
 
+def test_guessing_the_format_reads_whole_records_and_hides_no_fault(tmp_path):
+    texts = ["a\n" * 100_000, "1", "b"]
+    assert read_texts(write(tmp_path / "a.dat", jsonl(*texts))) == texts
+    with pytest.raises(dg.CorpusError, match="line 2: not valid UTF-8"):
+        read_texts(write(tmp_path / "a.dat", jsonl(texts[0]).encode() + b"\xff"))
+
+
 def test_options_override_the_guesses(tmp_path):
     assert read_texts(write(tmp_path / "a.json", '"a"'), format="text") == ['"a"']
     assert read_texts(write(tmp_path / "d/a.log", '"a"').parent, format="json") == ["a"]
@@ -135,7 +142,8 @@ def test_values_may_straddle_blocks(texts, as_array, escaped, block):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        (b"plain words", "not valid JSON"),
+        (b"# a comment", "not valid JSON.*found '#'"),
+        (b'["1", "22"]', "without quotes"),
         (b'"cut off', "the line ends inside a string"),
         (b'{"text": "a"', "not valid JSON.* on line 30002"),
         (b'["a" "b"]', "expecting ','"),
@@ -179,6 +187,7 @@ ARCHIVE = tar({"a.txt": b"a" * 2000})
         (PACKED[:-9], "truncated or damaged"),
         (PACKED[:-8] + b"\0" * 8, "truncated or damaged"),
         (ARCHIVE[:1500], "truncated or damaged"),
+        (ARCHIVE[:2600], "truncated or damaged"),
         (gzip.compress(ARCHIVE)[:-4], "truncated or damaged"),
         (lzma.compress(b"a"), "xz"),
         (PNG, "binary"),

@@ -238,3 +238,12 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(index, monkeypatch)
         save_index(index, build([b"new"]), 256, None)
     assert equal(load_index(index, 256, None), build())
     assert list(index.parent.iterdir()) == [index]
+
+
+def test_a_drafter_drafts_from_the_version_1_file(device):
+    drafter = dg.Drafter(256, 1, 64, chain=True, device=device, tokenizer=TOKENIZER)
+    assert drafter.corpora.add("kitchen", VERSION_1) == sum(map(len, DOCUMENTS))
+    drafter.add_request(0, list(b"the kettle is"))
+    tree = drafter.propose(torch.zeros(1, dtype=torch.int32, device=device))
+    assert bytes(tree.tokens[0, 1:4].tolist()) == b" on"
+    drafter.close()

@@ -82,3 +82,16 @@ def test_a_batch_takes_one_list_per_request():
 def test_bad_arguments_are_named(items, scheme, cause):
     with pytest.raises(dg.InputError, match=cause):
         dg.media_pad_values(items, scheme=scheme)
+
+
+@pytest.mark.parametrize("scheme", ["narrow", "wide"])
+def test_the_same_image_matches_and_is_never_drafted(device, scheme):
+    cat, dog = (np.resize(p, 8).tolist() for p in dg.media_pad_values([b"c", b"d"], None, scheme))
+    drafter = dg.Drafter(50, max_requests=3, max_context=64, device=device)
+    drafter.corpora.add("captions", [[1, *cat, 2, 10], [1, *dog, 2, 20]] * 2)
+    for slot, prompt in enumerate([[1, *cat, 2], [1, *dog, 2], [1, *cat[:4]]]):
+        drafter.add_request(slot, prompt)
+    tree = drafter.propose(torch.arange(3, device=device))
+    assert tree.tokens[:2, 1].tolist() == [10, 20]
+    assert tree.tokens[:, 1:].max() < 50
+    drafter.close()
