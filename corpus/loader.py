@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from draftgram.corpus.catalog import Catalog
 from draftgram.corpus.change import CANCELLED, Change, Stage
 from draftgram.corpus.documents import text_pieces
 from draftgram.corpus.files import read_corpus
+from draftgram.corpus.host_memory import release_pages
 from draftgram.corpus.index_file import is_index_file, load_index
+from draftgram.corpus.pacing import paced
 from draftgram.corpus.paths import PathLike
 from draftgram.corpus.side_stream import SideStream
 from draftgram.corpus.trie import Trie
@@ -82,18 +85,18 @@ class Loader:
         if not change.tokens:
             raise CorpusError("it holds no tokens")
         with self._turn_to_build(change):
-            text = np.concatenate(pieces)
-            pieces.clear()
-            trie = build_trie(text, self._vocab_size, cancelled=lambda: change.stopped)
+            trie = build_trie(_joined(pieces), self._vocab_size, cancelled=lambda: change.stopped)
             self._upload(change, trie)
 
     def _upload(self, change: Change, trie: Trie) -> None:
         self._advance(change, "uploading")
         change.checksum = zlib.crc32(trie.text.numpy().data)
-        trie = self._side_stream.upload(trie)
+        uploaded = self._side_stream.upload(trie)
+        if uploaded is not trie:
+            release_pages(trie)
         with self._catalog.lock:
             self._advance(change, "agreeing")
-            change.trie = trie
+            change.trie = uploaded
 
     def _advance(self, change: Change, stage: Stage) -> None:
         with self._catalog.lock:
@@ -110,6 +113,17 @@ class Loader:
             yield
         finally:
             self._builds.release()
+
+
+def _joined(pieces: list[NDArray[np.int32]]) -> NDArray[np.int32]:
+    """Empties the list as it goes, so that the text is never held twice, nor freed at one go."""
+    end = sum(map(len, pieces))
+    text = np.empty(end, np.int32)
+    for _ in paced(range(len(pieces))):
+        piece = pieces.pop()
+        text[end - len(piece) : end] = piece
+        end -= len(piece)
+    return text
 
 
 def _until_stopped(change: Change, documents: Iterable[TokenIds]) -> Iterator[TokenIds]:

@@ -12,12 +12,15 @@ from dataclasses import dataclass
 
 import torch
 
+from draftgram.corpus.host_memory import release_pages
 from draftgram.corpus.side_stream import SideStream
 from draftgram.corpus.table import CorpusTable, Counter
 from draftgram.corpus.trie import Trie
+from draftgram.kernels.errors import CorpusError
 from draftgram.kernels.runtime.device import is_capturing
 
 _NEVER = sys.maxsize
+_FREED_IN_PASSING_BYTES = 1 << 22
 
 
 @dataclass(eq=False)
@@ -45,6 +48,7 @@ class Publisher:
         self._published: dict[int, Corpus] = {}
         self._scheduled: deque[tuple[int, dict[int, Corpus | None]]] = deque()
         self._holds: dict[Hashable, int] = {}
+        self._doubt: str | None = None
         self._disposal = ThreadPoolExecutor(1, "draftgram-free")
 
     def sync(self) -> None:
@@ -52,6 +56,8 @@ class Publisher:
         if self.steps >= self._due and not is_capturing(self._device):
             with self._changed:
                 self._changed.wait_for(lambda: all(h > self.steps for h in self._holds.values()))
+                if self._doubt:
+                    raise CorpusError(self._doubt)
                 while self._scheduled and self._scheduled[0][0] <= self.steps:
                     self._write(self._scheduled[0][1])
                     self._scheduled.popleft()
@@ -62,7 +68,9 @@ class Publisher:
         with self._changed:
             if self._scheduled and step <= self._scheduled[-1][0]:
                 # A corpus that is superseded here was never read, so an idle server frees it now.
-                self._scheduled[-1][1].update(rows)
+                waiting = self._scheduled[-1][1]
+                self._dispose(corpus for row in rows if (corpus := waiting.get(row)))
+                waiting.update(rows)
             else:
                 self._scheduled.append((step, rows))
             self._update_due()
@@ -81,6 +89,12 @@ class Publisher:
             if self._holds.pop(holder, None) is not None:
                 self._update_due()
                 self._changed.notify_all()
+
+    def halt(self, reason: str) -> None:
+        """Makes every sync fail: ranks that may draft differently would hang instead."""
+        with self._changed:
+            self._doubt = reason
+            self._update_due()
 
     @property
     def nbytes(self) -> int:
@@ -115,7 +129,7 @@ class Publisher:
 
     def _update_due(self) -> None:
         first = self._scheduled[0][0] if self._scheduled else _NEVER
-        self._due = min([first, *self._holds.values()])
+        self._due = 0 if self._doubt else min([first, *self._holds.values()])
 
     def _write(self, rows: dict[int, Corpus | None]) -> None:
         retired = [self._published[row] for row in rows if row in self._published]
@@ -134,8 +148,11 @@ class Publisher:
             for old in retired:
                 for array in old.trie:
                     array.record_stream(stream)
-        elif retired:
-            # Giving gigabytes back to the system takes longer than a step. While the
-            # interpreter exits, no thread will take the job, and it is done here after all.
-            with suppress(RuntimeError):
-                self._disposal.submit(retired.clear)
+        self._dispose(retired)
+
+    def _dispose(self, corpora: Iterable[Corpus]) -> None:
+        for corpus in corpora:
+            if self._device.type == "cpu" and corpus.trie.nbytes > _FREED_IN_PASSING_BYTES:
+                # While the interpreter exits, no thread will take the job.
+                with suppress(RuntimeError):
+                    self._disposal.submit(release_pages, corpus.trie)

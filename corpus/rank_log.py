@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, TypeAlias
 
-import torch.distributed as dist
+from torch.distributed import PrefixStore, ProcessGroup  # type: ignore[attr-defined]
 
 Message: TypeAlias = dict[str, Any]
 
@@ -13,12 +13,12 @@ Message: TypeAlias = dict[str, Any]
 class RankLog:
     """Uses a connection of its own and no collective, so the engine's traffic never meets it."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: ProcessGroup) -> None:
         self._rank = group.rank()
-        store = group.get_group_store().clone()
+        store = group.get_group_store().clone()  # type: ignore[attr-defined]
         # Each rank's n-th drafter on this group meets the others' n-th.
         number = store.add(f"draftgram/logs/{self._rank}", 1)
-        self._store = dist.PrefixStore(f"draftgram/{number}", store)
+        self._store = PrefixStore(f"draftgram/{number}", store)
         self._next = 0
         self._oldest = 0
         self._last_written = [0] * group.size()

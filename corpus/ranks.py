@@ -41,6 +41,7 @@ class _Call:
     first_step: int
     begun: float = field(default_factory=time.monotonic)
     cause: BaseException | None = None
+    promised: bool = False
 
 
 @dataclass(eq=False)
@@ -122,6 +123,13 @@ class RankReferee:
         self._outbox.put(None)
         self._closed.set()
 
+    def _lose_store(self, cause: str) -> None:
+        reason = f"the process group's store, which rank 0 usually hosts, is lost ({cause})"
+        with self._catalog.lock:
+            if any(call.promised for call in self._calls.values()):
+                self._publisher.halt(f"other ranks may have changed their corpora: {reason}")
+            self._end(reason)
+
     def _open_calls(self) -> list[_Call]:
         with self._catalog.lock:
             return list(self._calls.values())
@@ -134,7 +142,7 @@ class RankReferee:
             stalled = stalled + _WATCH_SECONDS if calls and turns == self._turns else 0.0
             turns = self._turns
             if any(stalled >= call.timeout for call in calls):
-                self._end(_store_lost(f"no answer within {stalled:g} s"))
+                self._lose_store(f"no answer within {stalled:g} s")
 
     def _talk(self) -> None:
         try:
@@ -149,7 +157,7 @@ class RankReferee:
                         return
                     self._follow(self._log.append(message))
         except Exception as error:
-            self._end(_store_lost(str(error).partition("\n")[0]))
+            self._lose_store(str(error).partition("\n")[0])
 
     def _poll_interval(self) -> float | None:
         if not self._open_calls():
@@ -228,6 +236,7 @@ class RankReferee:
             return
         with self._catalog.lock:
             if call := self._own_call(proposal):
+                call.promised = True
                 slack = min(self._publisher.steps - call.first_step, _MAX_SLACK_STEPS)
                 self._send(call.change, "step", step=self._publisher.hold(call.change, slack))
 
@@ -272,7 +281,3 @@ class RankReferee:
             f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(ranks)}: {reason}"
             for reason, ranks in ranks_by_reason.items()
         )
-
-
-def _store_lost(cause: str) -> str:
-    return f"the process group's store, which rank 0 usually hosts, is lost ({cause})"

@@ -49,7 +49,7 @@ class SideStream:
         if event is None:
             return True
         with _entered(self._device):
-            return event.query()
+            return bool(event.query())  # type: ignore[no-untyped-call]
 
     def download(self, tensor: torch.Tensor) -> list[Any]:
         """The values as they stand, without the updates that are still queued elsewhere."""
@@ -87,7 +87,7 @@ def _context_and_stream(index: int) -> tuple[Any, torch.cuda.Stream]:
         (handle,) = _checked(
             driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         )
-        return context, torch.cuda.ExternalStream(int(handle), torch.device("cuda", index))
+        return context, torch.cuda.ExternalStream(int(handle), index)  # type: ignore[no-untyped-call]
     finally:
         driver.cuCtxPopCurrent()
 

@@ -67,8 +67,7 @@ class CorpusStore:
     ) -> None:
         max_tokens = check_int("max_corpus_tokens", max_tokens, 0, 2**63 - 1)
         self.tokenizer = tokenizer
-        self.rank_timeout = 60.0
-        """The seconds for which a rank may be silent before a change fails."""
+        self._rank_timeout = 60.0
         side_stream = SideStream(table.keys.device)
         self._fixed_bytes = table.nbytes + side_stream.nbytes
         self._publisher = Publisher(table, side_stream)
@@ -139,6 +138,17 @@ class CorpusStore:
         return max(self._catalog.free_tokens(), 0)
 
     @property
+    def rank_timeout(self) -> float:
+        """The seconds for which a rank may be silent before a change fails. Set all ranks alike."""
+        return self._rank_timeout
+
+    @rank_timeout.setter
+    def rank_timeout(self, seconds: float) -> None:
+        if not isinstance(seconds, int | float) or not seconds > 0:
+            raise InputError(f"rank_timeout must be a positive number of seconds, not {seconds!r}")
+        self._rank_timeout = seconds
+
+    @property
     def nbytes(self) -> int:
         """Indexes, table and staging. A removed index counts until the next `sync`."""
         return self._fixed_bytes + self._publisher.nbytes
@@ -171,7 +181,7 @@ class CorpusStore:
             if self._catalog.closed:
                 self._catalog.reject(change, CLOSED)
             else:
-                self._referee.begin(change, self.rank_timeout)
+                self._referee.begin(change, self._rank_timeout)
             if change.outcome.done():
                 return change, False
             try:

@@ -191,6 +191,17 @@ def test_a_subgroup_needs_no_other_rank_and_names_ranks_as_the_world_does():
     assert answer == (4, "cannot add corpus 'b': rank 2: it holds no tokens")
 
 
+def on_a_file_store(rank, path):
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", init_method=f"file://{path}", rank=rank, world_size=2)
+    store, _ = world_store()
+    return store.add("a", text(4)), store.replace("a", text(6)), store.remove("a")
+
+
+def test_a_group_that_met_through_a_file_works_too(tmp_path):
+    assert the_same(run_ranks(on_a_file_store, 2, tmp_path / "meeting")) == (4, 6, None)
+
+
 def on_a_slow_and_a_forgetful_rank(rank):
     store, _ = world_store()
     store.add("a", text(1))
@@ -215,22 +226,30 @@ def test_a_slow_load_is_no_dead_rank_and_a_missed_call_does_no_lasting_harm():
 def on_losing_a_rank(rank, victim, signal_number, moment):
     store, table = world_store()
     store.add("a", text(10))
+    keys, hold = dist.group.WORLD.get_group_store(), store._publisher.hold
     store.rank_timeout = 1.5
     dist.barrier()
     if rank == victim:
 
         def die(*_):
+            keys.wait([moment])
             os.kill(os.getpid(), signal_number)
+            time.sleep(PATIENCE)
 
-        if moment == "after its vote":
-            store._publisher.hold = die
+        store._publisher.hold = die
         store.add("b", text(5) if moment == "after its vote" else iter(die, 0))
+    store._publisher.hold = lambda *args: keys.set("after its vote", "") or hold(*args)
+    keys.set("while loading", "")
     load = store.submit("b", text(5))
-    while not load.done():
+    while victim and not load.done():
         store.sync()
         time.sleep(0.005)
     error = outcome(load.result)
-    store.sync()
+    if (victim, moment) == (0, "after its vote"):
+        with pytest.raises(dg.CorpusError, match="other ranks may have changed"):
+            store.sync()
+    else:
+        store.sync()
     assert (store.list(), store.free_tokens, visible(table, "ab")) == ({"a": 10}, 990, {"a": 10})
     store.close()
     return error
@@ -261,12 +280,12 @@ def on_decoding(rank):
 
     def operate():
         for change in [drafter.corpora.add, drafter.corpora.replace] * 3:
-            time.sleep(0.02 * rank)
+            time.sleep(0.05 + 0.02 * rank)
             change("docs", corpus)
             if change == drafter.corpora.replace:
                 drafter.corpora.remove("docs")
 
-    trees = []
+    trees, hits = [], set()
     with ThreadPoolExecutor() as pool:
         operator = pool.submit(operate)
         while anyone(not operator.done()):
@@ -274,12 +293,13 @@ def on_decoding(rank):
             trees.append((tree.tokens.tolist(), tree.parents.tolist(), tree.probs.tolist()))
             places = [(100 * slot + 3 + len(trees)) % 2000 for slot in range(2)]
             tokens = torch.tensor([[corpus[0][place]] for place in places])
+            hits.add(tokens[0, 0] in tree.tokens[0])
             drafter.commit(slots, tokens, torch.ones(2, dtype=torch.int32))
             time.sleep(0.003)
         operator.result()
-    return trees
+    return trees, hits
 
 
 def test_replicas_draft_the_same_bits_while_corpora_change():
-    trees = the_same(run_ranks(on_decoding, 2))
-    assert max(probs[0][1] for _, _, probs in trees) > 0.5
+    _, hits = the_same(run_ranks(on_decoding, 2))
+    assert hits == {False, True}

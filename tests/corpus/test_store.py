@@ -13,10 +13,12 @@ import pytest
 import torch
 
 import draftgram as dg
-from draftgram.corpus import loader
+from draftgram.corpus import loader, publisher
+from draftgram.corpus.host_memory import release_pages
 from draftgram.corpus.index_file import save_index
 from draftgram.corpus.side_stream import SideStream
 from draftgram.corpus.table import Counter
+from draftgram.corpus.trie import Trie
 from perf import corpus_changes
 from tests.corpus.store_tools import (
     PATIENCE,
@@ -246,10 +248,32 @@ def test_memory_goes_only_after_the_table_has_let_go(built):
     wait_until(lambda: built[0]() is None)
 
 
+def test_a_large_index_is_freed_off_the_decode_thread_and_spares_its_neighbours(monkeypatch):
+    threads = []
+    monkeypatch.setattr(publisher, "release_pages", lambda _: threads.append(threading.get_ident()))
+    store, _ = make_store(10**6)
+    store.add("a", np.random.default_rng(0).integers(VOCAB, size=(1, 400_000)))
+    store.sync()
+    store.remove("a")
+    store.sync()
+    wait_until(lambda: threads)
+    assert threads != [threading.get_ident()]
+    memory = torch.ones(400_000, dtype=torch.int32)
+    parts = memory.view(4, -1)[:, 1:-1]
+    release_pages(Trie(*parts))
+    assert memory.view(4, -1)[:, [0, -1]].all()
+    assert not parts[:, 20_000:-20_000].any()
+
+
+@pytest.mark.parametrize("seconds", [0, float("nan"), "5"])
+def test_a_bad_rank_timeout_is_refused(seconds):
+    with pytest.raises(dg.InputError, match="rank_timeout"):
+        make_store()[0].rank_timeout = seconds
+
+
 def test_an_idle_server_keeps_no_version_that_was_never_published(built):
     store, table = make_store()
-    handles = [store.submit("a", text(10))]
-    handles[0].result(PATIENCE)
+    store.add("a", text(10))
     store.sync()
     for _ in range(5):
         store.replace("a", text(10))

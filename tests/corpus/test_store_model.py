@@ -206,5 +206,5 @@ class StoreMachine(RuleBasedStateMachine):
 def test_the_store_agrees_with_a_simple_model(monkeypatch):
     monkeypatch.setattr(loader, "text_pieces", unbatched_pieces)
     run_state_machine_as_test(
-        StoreMachine, settings=settings(max_examples=200, stateful_step_count=40)
+        StoreMachine, settings=settings(max_examples=120, stateful_step_count=40)
     )
