@@ -241,9 +241,9 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(index, monkeypatch)
 
 
 def test_a_drafter_drafts_from_the_version_1_file(device):
-    drafter = dg.Drafter(256, 1, 64, chain=True, device=device, tokenizer=TOKENIZER)
+    drafter = dg.Drafter(256, 1, 64, device=device, tokenizer=TOKENIZER)
     assert drafter.corpora.add("kitchen", VERSION_1) == sum(map(len, DOCUMENTS))
-    drafter.add_request(0, list(b"the kettle is"))
+    drafter.add_request(0, list(b"kettle is on the s"))
     tree = drafter.propose(torch.zeros(1, dtype=torch.int32, device=device))
-    assert bytes(tree.tokens[0, 1:4].tolist()) == b" on"
+    assert set(b"th") <= set(tree.tokens[tree.parents == 0].tolist())
     drafter.close()

@@ -92,6 +92,7 @@ def test_the_same_image_matches_and_is_never_drafted(device, scheme):
     for slot, prompt in enumerate([[1, *cat, 2], [1, *dog, 2], [1, *cat[:4]]]):
         drafter.add_request(slot, prompt)
     tree = drafter.propose(torch.arange(3, device=device))
-    assert tree.tokens[:2, 1].tolist() == [10, 20]
+    for row, caption in enumerate([10, 20]):
+        assert {10, 20} & set(tree.tokens[row][tree.parents[row] == 0].tolist()) == {caption}
     assert tree.tokens[:, 1:].max() < 50
     drafter.close()
