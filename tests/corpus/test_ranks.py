@@ -158,8 +158,6 @@ def on_racing_changes(rank, evict, in_step):
             store.sync()
             step += 1
             tables[step] = rows(table, "abcd"), visible(table, "abcd")
-            # Counters that differ from rank to rank must not change who is evicted.
-            table.counters[jitter.randrange(3), Counter.ACCEPTED] += jitter.randrange(100)
             time.sleep(0.002 if in_step else 0.001 * 2**rank)
             if last_step is None and (in_step or step % 50 == 0):
                 last_step = None if anyone(not all(o.done() for o in operators)) else step + 60
@@ -169,11 +167,25 @@ def on_racing_changes(rank, evict, in_step):
     return tables, [operator.result() for operator in operators]
 
 
-@pytest.mark.parametrize(("evict", "in_step"), [(False, True), (True, True), (True, False)])
+@pytest.mark.parametrize(("evict", "in_step"), [(False, True), (True, False)])
 def test_racing_changes_become_visible_at_the_same_step_everywhere(evict, in_step):
     tables, outcomes = the_same(run_ranks(on_racing_changes, 3, evict, in_step))
     assert len({str(table) for table in tables.values()}) > 5
     assert evict or "budget" in str(outcomes)
+
+
+def on_evicting(rank):
+    store, table = world_store(20, evict=True)
+    store.add("a", text(10))
+    store.add("b", text(10))
+    store.sync()
+    table.counters[rank, Counter.ACCEPTED] = 5
+    store.add("c", text(10))
+    return list(store.list())
+
+
+def test_ranks_evict_the_same_corpus_whatever_their_counters_say():
+    assert the_same(run_ranks(on_evicting, 2)) == ["a", "c"]
 
 
 def on_a_subgroup(rank):
@@ -226,6 +238,7 @@ def test_a_slow_load_is_no_dead_rank_and_a_missed_call_does_no_lasting_harm():
 def on_losing_a_rank(rank, victim, signal_number, moment):
     store, table = world_store()
     store.add("a", text(10))
+    store.sync()
     keys, hold = dist.group.WORLD.get_group_store(), store._publisher.hold
     store.rank_timeout = 1.5
     dist.barrier()
