@@ -12,6 +12,7 @@ from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from draftgram.kernels.errors import GrammarError
+from draftgram.sampler.grammar.builder import Builder
 from draftgram.sampler.grammar.cache import GrammarCache
 from draftgram.sampler.grammar.compiled import Grammar
 from draftgram.sampler.grammar.formats import Source
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 GrammarFuture: TypeAlias = "Future[Grammar | None]"
 
 _CLOSED = "the grammar compiler is closed"
+_MAX_RULE_CACHE = 96 << 20
 
 
 class CompilePool:
@@ -35,8 +37,10 @@ class CompilePool:
         self._vocab_size = vocab_size
         self._deadline = deadline
         self._max_threads = workers
-        self._vocabulary: tuple[xgrammar.TokenizerInfo, bytes] | None = None
-        self.cache = GrammarCache(cache_bytes)
+        self._builder: Builder | None = None
+        self._vocabulary = ""
+        self._rule_cache_bytes = min(cache_bytes // 4, _MAX_RULE_CACHE)
+        self._cache = GrammarCache(cache_bytes - self._rule_cache_bytes)
         self._closed = False
         self.forget_work()
         _pools.add(self)
@@ -51,15 +55,20 @@ class CompilePool:
         self._idle: list[Worker] = []
         self._busy: set[Worker] = set()
 
+    @property
+    def nbytes(self) -> int:
+        with self._lock:
+            return self._cache.nbytes + (self._builder.nbytes if self._builder else 0)
+
     def cached(self, key: bytes) -> Grammar | None:
         with self._lock:
-            return self.cache.get(key)
+            return self._cache.get(key)
 
     def add(self, key: bytes, source: Source, future: GrammarFuture) -> None:
         with self._lock:
             if self._closed:
                 raise GrammarError(_CLOSED)
-            if grammar := self.cache.get(key):
+            if grammar := self._cache.get(key):
                 future.set_result(grammar)
             elif key in self._waiting:
                 self._waiting[key].append(future)
@@ -75,7 +84,7 @@ class CompilePool:
         with self._lock:
             self._closed = True
             self._queue.clear()
-            self.cache.clear()
+            self._cache.clear()
             waiting, self._waiting = self._waiting, {}
             while self._idle:
                 self._idle.pop().close()
@@ -90,6 +99,7 @@ class CompilePool:
             others = self._threads - {threading.current_thread()}
         for thread in others:
             thread.join()
+        self._builder = None
 
     def _run(self) -> None:
         while job := self._next_job():
@@ -104,7 +114,7 @@ class CompilePool:
             with self._lock:
                 futures = self._waiting.pop(key, [])
                 if isinstance(outcome, Grammar) and not self._closed:
-                    self.cache.put(key, outcome)
+                    self._cache.put(key, outcome)
             _settle(futures, outcome)
 
     def _next_job(self) -> tuple[bytes, Source] | None:
@@ -122,10 +132,10 @@ class CompilePool:
         reusable = False
         try:
             # A new nursery imports xgrammar while this process does the same.
-            info, vocabulary = self._load_vocabulary()
+            builder = self._load_vocabulary()
             if worker.pid is None:
-                worker.load(vocabulary)
-            unenforced, serialized = worker.compile(source, self._deadline)
+                worker.load(self._vocabulary, self._rule_cache_bytes)
+            translation = worker.try_out(source, self._deadline)
             reusable = True
         except GrammarError as error:
             reusable = not isinstance(error, WorkerLostError)
@@ -137,10 +147,7 @@ class CompilePool:
                     self._idle.append(worker)
                 else:
                     worker.close()
-        import xgrammar
-
-        # The parsing is native and runs without the GIL.
-        return Grammar(xgrammar.CompiledGrammar.deserialize_json(serialized, info), unenforced)
+        return Grammar(builder.build(translation), translation.unenforced)
 
     def _take_worker(self) -> Worker:
         with self._lock:
@@ -155,12 +162,13 @@ class CompilePool:
             self._busy.add(worker)
         return worker
 
-    def _load_vocabulary(self) -> tuple[xgrammar.TokenizerInfo, bytes]:
+    def _load_vocabulary(self) -> Builder:
         with self._vocabulary_lock:
-            if self._vocabulary is None:
+            if self._builder is None:
                 info = _tokenizer_info(self._tokenizer, self._vocab_size)
-                self._vocabulary = info, info.serialize_json().encode()
-            return self._vocabulary
+                self._vocabulary = info.serialize_json()
+                self._builder = Builder(info, self._rule_cache_bytes)
+            return self._builder
 
 
 _pools: weakref.WeakSet[CompilePool] = weakref.WeakSet()

@@ -14,13 +14,14 @@ from draftgram.sampler.grammar.formats import JsonStyle, Layout, check_depth, re
 
 
 class GrammarCompiler:
-    """Compiles grammars in worker processes. Thread-safe; starts nothing until first used.
+    """Compiles grammars off the caller's thread. Thread-safe; starts nothing until first used.
 
     Args:
         tokenizer: A transformers tokenizer, or an `xgrammar.TokenizerInfo`.
         vocab_size: The width of the logits. Ids that the tokenizer lacks are always masked.
         cache_bytes: The budget for compiled grammars kept for later requests.
-        deadline: Seconds that one compilation may run, queueing and start-up aside.
+        deadline: Seconds that a grammar's trial in a worker process may run, queueing and
+            start-up aside. Only a grammar that has passed is compiled in this process.
         workers: How many grammars compile at once.
         max_bytes: The largest schema, pattern or grammar, as compact JSON.
         max_depth: The deepest nesting of objects and arrays in a schema or tag.
@@ -59,7 +60,7 @@ class GrammarCompiler:
     @property
     def cached_bytes(self) -> int:
         """What the cache holds now: never more than `cache_bytes`."""
-        return self._pool.cache.nbytes
+        return self._pool.nbytes
 
     def compile(
         self, spec: Any, *, layout: Layout = "free", extra_keys: bool = True

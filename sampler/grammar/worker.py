@@ -1,4 +1,4 @@
-"""The processes that compile. Run as a program, this is the nursery that forks the workers.
+"""The processes that try grammars out. Run as a program, this is the nursery that forks the workers.
 
 Only a process can be stopped in the middle of native code, and importing xgrammar takes seconds.
 So the nursery, a fresh interpreter with no threads and no GPU, imports it once, and a worker
@@ -16,18 +16,21 @@ import socket
 import sys
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import xgrammar
 
 from draftgram.kernels.errors import GrammarError
+from draftgram.sampler.grammar.builder import Builder, Translation
 from draftgram.sampler.grammar.formats import Source
-from draftgram.sampler.grammar.translate import compile_source
+from draftgram.sampler.grammar.translate import translate
 
 _WORKER_MEMORY = 8 << 30
 _LARGEST_GRAMMAR = 256 << 20
-_RULE_CACHE_BYTES = 64 << 20
+# Less than any of the server's threads has, so that a stack overflows here and not there.
+_TRIAL_STACK = 1536 << 10
 _LOG_PREFIX = re.compile(r"\[\d\d:\d\d:\d\d\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
@@ -62,37 +65,42 @@ def run_nursery(control: socket.socket, parent: int) -> None:
 def _serve(client: Connection) -> None:
     threading.Thread(target=_exit_on_hangup, args=(client,), daemon=True).start()
     _limit_memory()
-    compiler = xgrammar.GrammarCompiler(
-        xgrammar.TokenizerInfo.deserialize_json(client.recv_bytes().decode()),
-        max_threads=min(8, os.cpu_count() or 1),
-        cache_limit_bytes=_RULE_CACHE_BYTES,
-    )
+    threading.stack_size(_TRIAL_STACK)
+    vocabulary, cache_bytes = client.recv()
+    builder = Builder(xgrammar.TokenizerInfo.deserialize_json(vocabulary), cache_bytes)
     client.send(os.getpid())
     while True:
         source, deadline = client.recv()
         # The signal has no handler, so the kernel ends this process whatever it is doing.
         signal.setitimer(signal.ITIMER_REAL, deadline)
-        unenforced, serialized = _compile(compiler, source)
+        outcome = _try(builder, source)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        client.send(unenforced)
-        client.send_bytes(serialized.encode())
+        client.send(outcome)
 
 
-def _compile(
-    compiler: xgrammar.GrammarCompiler, source: Source
-) -> tuple[tuple[str, ...] | None, str]:
-    """Returns the unenforced keywords and the grammar, or None and what went wrong."""
+def _try(builder: Builder, source: Source) -> Translation | str:
+    """Returns a translation that compiles, or what went wrong."""
     try:
-        compiled, unenforced = compile_source(compiler, source)
-        if compiled.memory_size_bytes > _LARGEST_GRAMMAR:
-            raise GrammarError(f"it compiles to more than {_LARGEST_GRAMMAR >> 20} MiB")
-        return unenforced, compiled.serialize_json()
+        translation = translate(source)
+        with ThreadPoolExecutor(1) as thread:
+            _check(thread.submit(builder.build, translation).result())
+        return translation
     except RecursionError:
-        return None, "it nests too deeply"
+        return "it nests too deeply"
     except MemoryError:
-        return None, "compiling it takes too much memory"
+        return "compiling it takes too much memory"
     except Exception as error:  # xgrammar's errors share no base class.
-        return None, _LOG_PREFIX.sub("", str(error)).strip()
+        return _LOG_PREFIX.sub("", str(error)).strip()
+
+
+def _check(compiled: xgrammar.CompiledGrammar) -> None:
+    if compiled.memory_size_bytes > _LARGEST_GRAMMAR:
+        raise GrammarError(f"it compiles to more than {_LARGEST_GRAMMAR >> 20} MiB")
+    matcher = xgrammar.GrammarMatcher(compiled)
+    mask = xgrammar.allocate_token_bitmask(1, compiled.tokenizer_info.vocab_size)
+    matcher.fill_next_token_bitmask(mask)
+    if not matcher.is_completed() and not mask.any():
+        raise GrammarError("no token of this vocabulary can begin it")
 
 
 def _exit_on_hangup(client: Connection) -> None:

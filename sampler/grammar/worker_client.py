@@ -12,6 +12,7 @@ import time
 from multiprocessing.connection import Connection
 
 from draftgram.kernels.errors import GrammarError
+from draftgram.sampler.grammar.builder import Translation
 from draftgram.sampler.grammar.formats import Source
 
 _START_SECONDS = 300
@@ -78,13 +79,13 @@ class Worker:
         self._connection = Connection(os.dup(self._socket.fileno()))
         self.pid: int | None = None
 
-    def load(self, vocabulary: bytes) -> None:
+    def load(self, vocabulary: str, cache_bytes: int) -> None:
         """Hands over the serialised vocabulary, and waits until the worker is ready."""
         watchdog = threading.Timer(_START_SECONDS, self.stop)
         watchdog.daemon = True
         watchdog.start()
         try:
-            self._connection.send_bytes(vocabulary)
+            self._connection.send((vocabulary, cache_bytes))
             self.pid = self._connection.recv()
         except (EOFError, OSError):
             raise WorkerLostError("the grammar worker did not start; see standard error") from None
@@ -95,22 +96,21 @@ class Worker:
         """An idle worker sends nothing, so anything to read is its end of file."""
         return self._connection.poll()
 
-    def compile(self, source: Source, deadline: float) -> tuple[tuple[str, ...], str]:
-        """Returns the unenforced keywords and the serialised grammar."""
+    def try_out(self, source: Source, deadline: float) -> Translation:
+        """Returns a translation that has compiled within the deadline."""
         started = time.monotonic()
         try:
             self._connection.send((source, deadline))
-            unenforced = self._connection.recv()
-            text = self._connection.recv_bytes().decode()
+            outcome: Translation | str = self._connection.recv()
         except (EOFError, OSError):
             if time.monotonic() - started < deadline:
                 raise WorkerLostError(f"{source.field}: its compiler process died") from None
             raise WorkerLostError(
                 f"{source.field}: compiling it passed the deadline of {deadline:g} s"
             ) from None
-        if unenforced is None:
-            raise GrammarError(f"{source.field}: {text}")
-        return unenforced, text
+        if isinstance(outcome, str):
+            raise GrammarError(f"{source.field}: {outcome}")
+        return outcome
 
     def stop(self) -> None:
         """Ends the process, and wakes the thread that waits for it."""
