@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 import runpy
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -47,20 +47,16 @@ def compile_launches(path: Path, arch: int) -> list[tuple[KernelInfo, str, tuple
 
 def entry_points() -> set[str]:
     """The project's Triton functions that no other one calls."""
-    functions = [
-        node
-        for path in CSRC.parent.rglob("*.py")
-        for node in ast.parse(path.read_text()).body
-        if isinstance(node, ast.FunctionDef)
-        and any("jit" in ast.unparse(decorator) for decorator in node.decorator_list)
-    ]
-    used = {
-        node.id if isinstance(node, ast.Name) else node.attr
-        for function in functions
-        for node in ast.walk(function)
-        if isinstance(node, ast.Name | ast.Attribute)
+    from triton.runtime import JITFunction
+
+    functions = {
+        value.fn
+        for path in (CSRC.parent / "triton").glob("*.py")
+        for value in vars(import_module(f"draftgram.kernels.triton.{path.stem}")).values()
+        if isinstance(value, JITFunction)
     }
-    return {function.name for function in functions} - used
+    called = {name for function in functions for name in function.__code__.co_names}
+    return {function.__name__ for function in functions} - called
 
 
 def _describe(kernel: Any, arch: int) -> tuple[KernelInfo, str, tuple[int, ...]]:

@@ -20,6 +20,10 @@ __all__ = ["SANITIZERS", "KernelFault", "emulate"]
 
 SANITIZERS = tuple(SANITIZER_FLAGS)
 
+# These kernels share out their work over however many blocks there are, and their launchers ask
+# for one on a CPU. Several are needed to show what a GPU does.
+SHARING_BLOCKS = {"adapt": 4, "remember": 4}
+
 
 class Launch(NamedTuple):
     kernel: str
@@ -44,6 +48,7 @@ class Emulator:
     def run(self, source, kernel, args, blocks):
         if source.name not in self._processes:
             self._processes[source.name] = Process(build_program(source, self._sanitizer))
+        blocks = max(blocks, SHARING_BLOCKS.get(kernel, 0))
         number = list(source.kernels).index(kernel)
         image = describe(args, self._stored_pointers())
         counts = self._processes[source.name].launch(number, blocks, image)

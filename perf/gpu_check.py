@@ -1,0 +1,154 @@
+"""Tests and times everything on a GPU, in eight minutes and without a network: `make gpu-check`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+
+from draftgram.kernels.errors import BackendError
+from draftgram.kernels.runtime.device import resolve_device
+from perf.gpu_parts import ROOT, Outcome, Part, find_cuda_tool, run_part
+from perf.timer import write_results
+
+SECONDS = 460
+"""Eight minutes, less the time to start and to report."""
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MAY_BE_ABSENT = (
+    *("tvm_ffi", "xgrammar", "transformers", "tokenizers", "jsonschema", "pydantic"),
+    *("fastapi", "httpx", "uvicorn", "prometheus_client", "matplotlib", "hatchling"),
+    *("pytest", "hypothesis"),
+)
+
+
+def plan(folder: Path, rehearse: bool, suite: Sequence[str]) -> list[Part]:
+    device = "cpu" if rehearse else "cuda"
+    environment = {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "src"), os.getenv("PYTHONPATH")])),
+        "PYTHONUNBUFFERED": "1",
+        "HF_HUB_OFFLINE": "1",
+        **({"CUDA_VISIBLE_DEVICES": ""} if rehearse else {"DRAFTGRAM_REQUIRE_CUDA": "1"}),
+    }
+
+    def tests(name: str, seconds: int, *options: str) -> Part:
+        report = folder / f"{name}.xml"
+        chosen = ("-m", "not cuda", "-k", "cpu") if rehearse else ("-m", "cuda")
+        command = [sys.executable, "-m", "pytest", "-q", *chosen, *options]
+        command += ["--continue-on-collection-errors", "--tb=short", f"--junitxml={report}"]
+        single_threaded = environment | {"OMP_NUM_THREADS": "1"}
+        return Part(name, seconds, command, report, single_threaded)
+
+    def sanitizer(tool: str, seconds: int) -> Part:
+        workload = [sys.executable, "-m", "tests.gpu.workload", device]
+        if rehearse:
+            note = "its workload alone, on the CPU"
+            return Part(tool, seconds, workload, environment=environment, note=note)
+        program = find_cuda_tool("compute-sanitizer")
+        command = [program, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+        command += ["--target-processes", "application-only", *workload]
+        # Each tensor becomes an allocation of its own, whose bounds the tool can see.
+        uncached = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        skip = "" if program else "needs compute-sanitizer"
+        return Part(tool, seconds, command, environment=uncached, note="no errors", skip=skip)
+
+    def benchmark(name: str, seconds: int) -> Part:
+        out = folder / f"{name}.json"
+        command = [sys.executable, "-m", f"perf.{name}", "--device", device, "--quick"]
+        return Part(name, seconds, [*command, "--out", str(out)], out, environment)
+
+    workers = min(8, len(os.sched_getaffinity(0)) // 2)
+    parallel = ("-n", str(workers)) if workers > 1 and find_spec("xdist") else ()
+    return [
+        # The first part also pays for the builds.
+        tests("agreement", 100, "tests/gpu/test_agreement.py"),
+        tests("graph", 30, "tests/gpu/test_graph.py"),
+        tests("step-rules", 30, "tests/gpu/test_step_rules.py"),
+        tests("suite", 120, *suite, "--ignore=tests/gpu", *parallel),
+        benchmark("sampling", 50),
+        benchmark("drafting", 50),
+        sanitizer("memcheck", 40),
+        sanitizer("racecheck", 40),
+    ]
+
+
+def absent_things() -> dict[str, str]:
+    """What this interpreter lacks, with a pattern for the error that follows from that."""
+    absent = {
+        name: rf"No module named '?{name}\b" for name in _MAY_BE_ABSENT if not find_spec(name)
+    }
+    if "tvm_ffi" in absent:
+        absent["tvm_ffi"] += "|TVM FFI is missing"
+    if find_spec("huggingface_hub"):
+        from huggingface_hub import try_to_load_from_cache
+
+        files = ("tokenizer.json", "model.safetensors")
+        if not all(isinstance(try_to_load_from_cache(_MODEL, file), str) for file in files):
+            absent[_MODEL] = "LocalEntryNotFoundError|couldn't connect|OfflineModeIsEnabled"
+    return absent
+
+
+def run_all(
+    parts: Sequence[Part], folder: Path, seconds: float, absent: Mapping[str, str]
+) -> dict[str, Outcome]:
+    """Prints the table as it goes. No part can take the time that is kept for the later ones."""
+    deadline, outcomes = time.monotonic() + seconds, {}
+    print(f"{'part':10} {'result':8} seconds")
+    for index, part in enumerate(parts):
+        kept = sum(later.seconds for later in parts[index + 1 :] if not later.skip)
+        limit = deadline - time.monotonic() - kept
+        outcome = outcomes[part.name] = run_part(part, limit, folder / f"{part.name}.log", absent)
+        lines = [f"{part.name:10} {outcome.status:8} {outcome.seconds:7.0f}  {outcome.detail}"]
+        lines += [f"    failed: {test}" for test in outcome.failures[:5]]
+        lines += [f"    skipped {count}: {reason}" for reason, count in outcome.skips.items()]
+        print(*lines, sep="\n", flush=True)
+    return outcomes
+
+
+def is_success(outcomes: Mapping[str, Outcome], strict: bool) -> bool:
+    statuses = {outcome.status for outcome in outcomes.values()}
+    skipped = "skipped" in statuses or any(outcome.skips for outcome in outcomes.values())
+    return "passed" in statuses and "failed" not in statuses and not (strict and skipped)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="run what can run on the CPU")
+    parser.add_argument("--strict", action="store_true", help="fail if anything is skipped")
+    parser.add_argument("--only", nargs="+", metavar="PART", help="run only these parts")
+    parser.add_argument("--suite", nargs="+", metavar="PATH", default=["tests"])
+    parser.add_argument("--out", type=Path, default=ROOT / "build/gpu-check", help="a folder")
+    options = parser.parse_args(argv)
+    folder = options.out.resolve()
+    parts = plan(folder, options.rehearse, options.suite)
+    names = [part.name for part in parts]
+    if not set(options.only or ()) <= set(names):
+        parser.error(f"the parts are {', '.join(names)}")
+    try:
+        resolve_device("cpu" if options.rehearse else "cuda")
+    except BackendError as error:
+        print(f"gpu-check: {error} (--rehearse does)", file=sys.stderr)
+        return 1
+
+    folder.mkdir(parents=True, exist_ok=True)
+    chosen = [part for part in parts if part.name in (options.only or names)]
+    outcomes = run_all(chosen, folder, SECONDS, absent_things())
+    success = is_success(outcomes, options.strict)
+    report = {
+        "rehearsal": options.rehearse,
+        "success": success,
+        "parts": {name: asdict(outcome) for name, outcome in outcomes.items()},
+    }
+    write_results(folder / "report.json", report, ("cupy-cuda12x", "cupy-cuda13x"))
+    kind = "rehearsal, without a GPU," if options.rehearse else "check"
+    print(f"The {kind} {'passed' if success else 'FAILED'}: {folder / 'report.json'}")
+    return int(not success)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

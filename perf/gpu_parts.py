@@ -1,0 +1,128 @@
+"""Runs one part of `make gpu-check` in a process of its own, and judges it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    seconds: float
+    """What is kept for it. It also gets whatever earlier parts have left."""
+    command: Sequence[str]
+    output: Path | None = None
+    """What the command writes: pytest's .xml, or a benchmark's .json."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    note: str = ""
+    skip: str = ""
+    """Why it cannot run."""
+
+
+@dataclass
+class Outcome:
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+    seconds: float = 0.0
+    failures: list[str] = field(default_factory=list)
+    skips: dict[str, int] = field(default_factory=dict)
+    """Tests that did not run, by reason."""
+    results: Any = None
+
+
+def find_cuda_tool(name: str) -> str | None:
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    return shutil.which(name) or shutil.which(name, path=toolkit)
+
+
+def run_part(part: Part, seconds: float, log: Path, absent: Mapping[str, str]) -> Outcome:
+    """`absent` maps what this machine lacks to a pattern for the error that its absence causes."""
+    if part.skip:
+        return Outcome("skipped", part.skip)
+    if part.output:
+        part.output.unlink(missing_ok=True)
+    started = time.monotonic()
+    status = _run(part, seconds, log)
+    wrote = part.output is not None and part.output.exists()
+    if status is None:
+        outcome = Outcome("failed", f"stopped at its limit of {seconds:.0f} s; see {log}")
+    elif wrote and part.output.suffix == ".xml":
+        outcome = _judge_tests(part.output, status, absent)
+    elif status:
+        last_words = log.read_text(errors="replace").strip().splitlines()[-8:]
+        outcome = Outcome("failed", f"exit status {status}; see {log}")
+        if lack := _lack("\n".join(last_words), absent):
+            outcome = Outcome("skipped", lack)
+    elif part.output and not wrote:
+        outcome = Outcome("failed", f"wrote no {part.output.name}; see {log}")
+    else:
+        outcome = Outcome("passed", part.note or str(part.output or log))
+        outcome.results = json.loads(part.output.read_text()) if wrote else None
+    outcome.seconds = round(time.monotonic() - started, 1)
+    return outcome
+
+
+def _run(part: Part, seconds: float, log: Path) -> int | None:
+    """Returns the exit status, or None if time ran out."""
+    with log.open("w") as file:
+        try:
+            child = subprocess.Popen(
+                part.command,
+                cwd=ROOT,
+                env={**os.environ, **part.environment},
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except OSError as error:
+            print(error, file=file)
+            return 127
+    try:
+        return child.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        # Its workers too, or they would disturb the timings that follow.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+
+
+def _lack(error: str, absent: Mapping[str, str]) -> str | None:
+    return next((f"needs {name}" for name, sign in absent.items() if re.search(sign, error)), None)
+
+
+def _judge_tests(report: Path, status: int, absent: Mapping[str, str]) -> Outcome:
+    passed, failures, skips, excused = 0, [], Counter[str](), False
+    for case in ElementTree.parse(report).iter("testcase"):
+        faults = [element.text or "" for element in case if element.tag in ("failure", "error")]
+        if faults and (lack := _lack(faults[0], absent)):
+            skips[lack] += 1
+            excused = True
+        elif faults:
+            failures.append(f"{case.get('classname')}::{case.get('name')}")
+        elif (skipped := case.find("skipped")) is not None:
+            skips[skipped.get("message", "")] += 1
+        else:
+            passed += 1
+    if not failures and status != 0 and not (status == 1 and excused):
+        failures.append(f"pytest's exit status was {status}")
+    detail = f"{passed} passed, {len(failures)} failed, {skips.total()} skipped"
+    verdict = "failed" if failures else "passed" if passed else "skipped"
+    return Outcome(verdict, detail, failures=failures, skips=dict(skips))

@@ -1,0 +1,151 @@
+"""Short runs that reach every CUDA kernel. All builds must yield exactly the same results."""
+
+import numpy as np
+import torch
+
+import draftgram as dg
+from draftgram.kernels.grammar_feed import ROOT_ONLY, GrammarFeed
+
+VOCAB = 989
+
+
+class Run:
+    """A small drafter, driven with lists."""
+
+    def __init__(self, device, **options):
+        sizes = {"max_requests": 4, "max_context": 256, "max_nodes": 5, "max_corpora": 4}
+        self.drafter = dg.Drafter(VOCAB, device=device, history_bytes=1 << 15, **sizes | options)
+        self.rng = np.random.default_rng(0)
+
+    def tensor(self, values, dtype=torch.int32):
+        return torch.tensor(values, dtype=dtype, device=self.drafter.device)
+
+    def text(self, length, alphabet=VOCAB):
+        return self.rng.integers(alphabet, size=length).tolist()
+
+    def propose(self, slots, **options):
+        tree = self.drafter.propose(self.tensor(slots), **options)
+        parts = tree.tokens, tree.parents, tree.probs, tree.sizes, self.drafter.row_status
+        return [part.tolist() for part in parts]
+
+    def commit(self, slots, tokens, counts=None):
+        counts = [len(row) for row in tokens] if counts is None else counts
+        # Wide and strided, as an engine's may be.
+        columns = self.tensor(tokens, torch.int64).T.contiguous()
+        self.drafter.commit(self.tensor(slots, torch.int64), columns.T, self.tensor(counts))
+        statuses = self.drafter.row_status.tolist(), self.drafter.status.tolist()
+        return {"statuses": statuses, "stats": self.drafter.stats()}
+
+
+def every_source(device):
+    run = Run(device)
+    drafter, own, answer, quoted = run.drafter, run.text(30), run.text(40), run.text(30)
+    drafter.corpora.add("quoted", [quoted, quoted[:20], run.text(3000)])
+    drafter.corpora.add("repetitive", [run.text(2000, alphabet=4)])
+    drafter.add_request(3, run.text(5))
+    yield run.commit([3], [answer])
+    drafter.add_request(0, [*own, VOCAB + 7, 2**40, *own[:10]], namespace="apart")
+    drafter.add_request(1, answer[:10], corpora=[])
+    drafter.add_request(2, quoted[:10], history=False)
+    drafter.add_request(3, run.text(20, alphabet=4), corpora=["repetitive", "absent"])
+    yield run.propose([3, 0, 2, 1])
+    yield run.commit([0, 1, 2], [own[10:12], answer[10:12], quoted[10:12]])
+    drafter.corpora.remove("quoted")
+    drafter.corpora.add("tiny", [[5]])
+    yield run.propose([2, 3])
+
+
+def long_and_short_contexts(device):
+    # An odd limit, so that rows start at every alignment.
+    run = Run(device, max_context=9001, max_nodes=4, chain=True)
+    drafter, far = run.drafter, run.text(50)
+    drafter.add_request(0, [7])
+    drafter.add_request(1, far + run.text(8000, alphabet=50) + far[:40])
+    drafter.add_request(3, [7] * 9000)
+    yield run.propose([0, 1, 3])
+    yield run.commit([1, 3], [far[40:42], [7, 7]], [2, 1])
+    yield run.commit([3], [[8, 9]])
+    assert drafter.status[3] == dg.Status.CONTEXT_FULL
+    yield run.propose([3, 1], width=2)
+
+
+def grammar_hints(device):
+    run = Run(device)
+    for slot in range(3):
+        run.drafter.add_request(slot, run.text(20, alphabet=8))
+    masks = torch.zeros(2, -(-VOCAB // 32), dtype=torch.int32, device=device)
+    masks[1, 0] = 0b1010
+    forced = [[0, -1, 900, -1], [900, 0, 901, -1], [901, 1, -1, 1]]
+    nothing_allowed = [[0, -1, -1, 0]] * 3
+    nonsense = [[-5, 2, VOCAB, 2], [2**31 - 1, 7, -9, -9], [0, 0, 0, 0]]
+    nodes = run.tensor([forced, nothing_allowed, nonsense, nonsense])
+    hints = dg.GrammarHints(run.tensor([20] * 4), run.tensor([3, 1, 999, 0]), nodes, masks)
+    yield run.propose([0, 1, 2], hints=hints)
+    yield run.commit([0], [[900]])
+    yield run.propose([0], hints=hints)
+
+
+def sizes_and_budgets(device):
+    run = Run(device, max_nodes=64)
+    for slot in range(3):
+        run.drafter.add_request(slot, run.text(60, alphabet=6 * slot + 3))
+    yield run.propose([2, 0, 1], sizes=run.tensor([2**30, 1, -4]), budget=20)
+    yield run.propose([1, -1, 0], width=3, budget=0)
+    yield run.propose([0, 1], width=4, cost=dg.CostCurve([1, 4, 8], [1.0, 1.1, 3.0]))
+    yield run.propose([], budget=5)
+
+
+def bad_rows(device):
+    run = Run(device, max_requests=8, max_nodes=3)
+    for slot in range(5):
+        run.drafter.add_request(slot, run.text(9, alphabet=3))
+    run.drafter.finish_request(4)
+    yield run.propose([0, -1, 0, 8, -2, 4, 7, -1], budget=4)
+    yield run.commit([0, 0, 2**40, -1, 4], [[1, 2]] * 5, [1, 2, 2, 2, 2])
+    yield run.commit([0, 1, 2, 3], [[1, VOCAB], [1, 2], [1, 2], [-1, 2]], [2, 3, -1, 0])
+    yield run.propose([0])
+
+
+def history_overflow(device):
+    """More rows and more tokens than a block takes at once, and than the history holds."""
+    run = Run(device, max_requests=260, max_context=16, max_nodes=3)
+    slots = list(range(260))
+    for slot in slots:
+        run.drafter.add_request(slot, run.text(3, alphabet=9), namespace=str(slot % 2))
+    yield run.commit(slots, [run.text(2, alphabet=9) for _ in slots])
+    yield run.propose([0, 259])
+
+
+def an_engines_token_buffer(device):
+    buffer = (torch.arange(4 * 41, dtype=torch.int32, device=device) % 7).view(4, 41)
+    run = Run(device, max_context=40, max_nodes=3, token_buffer=buffer)
+    run.drafter.attach_request(1, 20, 10)
+    run.drafter.attach_request(3, 39)
+    yield run.propose([1, 3])
+    run.drafter.commit(run.tensor([1, 3]), None, run.tensor([3, 5]))
+    yield run.propose([1, 3])
+
+
+def grammar_feed(device):
+    def tensor(values):
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    feed = GrammarFeed(VOCAB, tensor([[0, 1, 2], [0, ROOT_ONLY, 0], *[[0, 0, 0]] * 3]))
+    slots, tokens = tensor([1, -1, 0, 9, 4]), tensor([[3, 4, 5], [6, VOCAB, -1]] * 3)[:5]
+    tree = dg.DraftTree(tokens, tensor([[-1, 0, 7]] * 5), None, tensor([3, 0, 2, 3, 99]))
+    for counts in ([2, 0, 3, 1, -1], [2, 0, 99, 0, 1]):
+        feed.log_accepted(slots, tokens, tensor(counts))
+        feed.pack(slots, tree)
+        yield feed.log.tolist(), feed.records.tolist(), feed.cut(slots, tree).sizes.tolist()
+
+
+SCENARIOS = [
+    every_source,
+    long_and_short_contexts,
+    grammar_hints,
+    sizes_and_budgets,
+    bad_rows,
+    history_overflow,
+    an_engines_token_buffer,
+    grammar_feed,
+]
