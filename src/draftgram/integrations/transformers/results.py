@@ -1,0 +1,55 @@
+"""What generation hands back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from draftgram.kernels.status import Status
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What one step added to one prompt's output. The lists have an entry for each token."""
+
+    index: int
+    """The prompt's place in the call."""
+    tokens: list[int]
+    drafted: list[bool]
+    """True for a token that cost no step of its own."""
+    pieces: list[str]
+    """The whole characters that each token completes; empty strings without a tokenizer."""
+    logprobs: list[float]
+    """Empty unless the request's params ask for them."""
+    top_logprobs: list[dict[int, float]]
+    """Likewise: the likeliest tokens at each position, best first."""
+    status: Status
+    """`RUNNING` in all but the prompt's last update."""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+@dataclass(slots=True)
+class Completion:
+    """One prompt's whole output: its updates, joined."""
+
+    tokens: list[int] = field(default_factory=list)
+    """With the stop token, if there was one."""
+    drafted: list[bool] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    text: str = ""
+    """Without special tokens."""
+    steps: int = 0
+    """Forward passes, the prompt's included."""
+    status: Status = Status.RUNNING
+
+    def extend(self, update: Update) -> None:
+        self.tokens += update.tokens
+        self.drafted += update.drafted
+        self.logprobs += update.logprobs
+        self.top_logprobs += update.top_logprobs
+        self.text += update.text
+        self.steps += 1
+        self.status = update.status

@@ -1,0 +1,141 @@
+"""The decode loop of one call."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from draftgram.cost import CostCurve
+from draftgram.drafter import Drafter
+from draftgram.integrations.transformers.forward import Forward
+from draftgram.integrations.transformers.plain import PlainDecoder
+from draftgram.integrations.transformers.request import Request
+from draftgram.integrations.transformers.results import Update
+from draftgram.integrations.transformers.step_costs import StepCosts
+from draftgram.integrations.transformers.tree_batch import TreeBatch
+from draftgram.kernels.sample_output import SampleOutput
+from draftgram.kernels.status import Status
+from draftgram.kernels.tree import DraftTree
+from draftgram.sampler.sampler import Sampler
+
+
+@dataclass
+class Session:
+    forward: Forward
+    sampler: Sampler
+    drafter: Drafter | None
+    """None decodes without drafts."""
+    cost: CostCurve | StepCosts
+    corpora: Sequence[str] | None
+    max_batch: int
+    tree_limit: int
+    """A request with a longer context goes on alone, in the fallback. With 0, all do."""
+
+    def run(self, requests: list[Request]) -> Iterator[Update]:
+        """Each waiting request starts as soon as a row is free."""
+        waiting = deque(requests)
+        live: list[Request] = []
+        batch = None
+        if self.tree_limit:
+            batch = TreeBatch(self.forward, min(self.max_batch, len(requests)))
+        try:
+            while waiting or live:
+                if waiting and len(live) < self.max_batch:
+                    request = waiting.popleft()
+                    self._admit(request, min(set(range(len(live) + 1)) - {r.slot for r in live}))
+                    if batch is None or len(request.context) > self.tree_limit:
+                        yield from self._finish_alone(request)
+                        continue
+                    live.append(request)
+                    yield self._sample(request, batch.add(request.context))
+                elif batch is not None:
+                    yield from self._step(batch, live)
+                for row in reversed(range(len(live))):
+                    request = live[row]
+                    if request.status != Status.RUNNING or len(request.context) > self.tree_limit:
+                        assert batch is not None
+                        batch.remove(row)
+                        live[row] = live[-1]
+                        live.pop()
+                        yield from self._finish_alone(request)
+        finally:
+            for request in requests:
+                self._release(request)
+
+    def _admit(self, request: Request, slot: int) -> None:
+        if self.drafter is not None:
+            self.drafter.add_request(slot, request.context, corpora=self.corpora)
+        request.slot = slot
+        self.sampler.add_request(slot, request.context, request.params)
+
+    def _release(self, request: Request) -> None:
+        slot, request.slot = request.slot, -1
+        if slot >= 0:
+            if self.drafter is not None:
+                self.drafter.finish_request(slot)
+            self.sampler.finish_request(slot)
+
+    def _finish_alone(self, request: Request) -> Iterator[Update]:
+        decoder = None
+        while request.status == Status.RUNNING:
+            decoder = decoder or PlainDecoder(self.forward)
+            yield self._sample(request, decoder.logits(request.context))
+        self._release(request)
+
+    def _sample(self, request: Request, logits: torch.Tensor) -> Update:
+        slots = self._slots([request])
+        return self._commit([request], slots, self.sampler.sample(slots, logits))[0]
+
+    def _step(self, batch: TreeBatch, live: list[Request]) -> list[Update]:
+        slots = self._slots(live)
+        tree = self._tree(live, slots, room=self.tree_limit - max(batch.lengths))
+        started = time.perf_counter()
+        self.sampler.prepare(slots, tree)
+        out = self.sampler.verify(slots, tree, batch.step(tree))
+        updates = self._commit(live, slots, out)
+        paths = zip(out.nodes.tolist(), updates, strict=True)
+        batch.keep([nodes[: len(update.tokens)] for nodes, update in paths])
+        if isinstance(self.cost, StepCosts):
+            self.cost.record(tree.tokens.numel(), time.perf_counter() - started)
+        return updates
+
+    def _tree(self, live: list[Request], slots: torch.Tensor, room: int) -> DraftTree:
+        curve = self.cost.curve() if isinstance(self.cost, StepCosts) else self.cost
+        if self.drafter is None or curve is None:
+            roots = torch.tensor([[request.context[-1]] for request in live]).to(slots)
+            return DraftTree(roots, torch.full_like(roots, -1), None, torch.ones_like(slots))
+        hints = self.sampler.hints(slots)
+        tree = self.drafter.propose(slots, hints=hints)
+        # Asking the grammar at every node takes a round trip a level, which only a CPU affords.
+        while hints is not None and slots.is_cpu and self.sampler.refine_hints(slots, tree):
+            tree = self.drafter.propose(slots, hints=hints)
+        width = curve.best_width(_narrowed(tree, room))
+        return _narrowed(tree, width)
+
+    def _commit(self, live: list[Request], slots: torch.Tensor, out: SampleOutput) -> list[Update]:
+        if self.drafter is not None:
+            self.drafter.commit(slots, out.tokens, out.counts)
+        rows = zip(live, out.tokens.tolist(), out.counts.tolist(), out.status.tolist(), strict=True)
+        return [
+            request.advance(tokens[:count], status, out, row)
+            for row, (request, tokens, count, status) in enumerate(rows)
+        ]
+
+    def _slots(self, live: list[Request]) -> torch.Tensor:
+        slots = [request.slot for request in live]
+        return torch.tensor(slots, dtype=torch.int32, device=self.forward.device)
+
+
+def _narrowed(tree: DraftTree, width: int) -> DraftTree:
+    if width >= tree.tokens.shape[1]:
+        return tree
+    return DraftTree(
+        tree.tokens[:, :width].contiguous(),
+        tree.parents[:, :width].contiguous(),
+        None if tree.probs is None else tree.probs[:, :width].contiguous(),
+        tree.sizes.clamp(max=width),
+    )

@@ -1,0 +1,60 @@
+"""Learns the cost of a step by its token count, from the steps that are taken anyway."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+
+from draftgram.cost import CostCurve
+
+_TRUSTED_FOR = (0, 2, 16, 64, 192, 256, 256, 256, 256)
+"""For how many steps 0, 1, 2... timings hold. One may be a hiccup; and load and lengths drift."""
+
+# A size without trusted timings is hoped to be cheap. That gets it tried, which corrects the hope.
+_HOPED_GROWTH = 1.05
+_HOPED_SAVING = 0.6
+
+
+class _Octave:
+    def __init__(self) -> None:
+        self.timings: deque[tuple[float, int]] = deque(maxlen=len(_TRUSTED_FOR) - 1)
+        self.trusted_until = 0
+
+
+class StepCosts:
+    """Keeps the latest timings for each octave of token counts."""
+
+    def __init__(self) -> None:
+        self._octaves: dict[int, _Octave] = defaultdict(_Octave)
+        self._steps = 0
+
+    def record(self, tokens: int, seconds: float) -> None:
+        self._steps += 1
+        octave = self._octaves[(tokens - 1).bit_length()]
+        octave.timings.append((seconds, tokens))
+        octave.trusted_until = self._steps + _TRUSTED_FOR[len(octave.timings)]
+
+    def curve(self) -> CostCurve | None:
+        """None until a step has been timed."""
+        points = self._measured()
+        if not points:
+            return None
+        (fewest, cheapest), (most, dearest) = points[0], points[-1]
+        measured = _curve(points)
+        growth = max(_HOPED_GROWTH, (1 + dearest / float(measured(most / 2))) / 2)
+        if fewest > 1:
+            points.insert(0, (fewest // 2, cheapest * _HOPED_SAVING))
+        # Further out the cost is taken as proportional, so that widths grow an octave at a time.
+        return _curve(points + [(2 * most * n, dearest * growth * n) for n in (1, 2)])
+
+    def _measured(self) -> list[tuple[int, float]]:
+        points: list[tuple[int, float]] = []
+        for _, octave in sorted(self._octaves.items(), reverse=True):
+            if self._steps < octave.trusted_until:
+                # Noise only ever adds time, and fewer tokens never cost more.
+                seconds, tokens = min(octave.timings)
+                points.insert(0, (tokens, min(seconds, points[0][1]) if points else seconds))
+        return points
+
+
+def _curve(points: list[tuple[int, float]]) -> CostCurve:
+    return CostCurve(tokens=[point[0] for point in points], seconds=[point[1] for point in points])

@@ -1,0 +1,150 @@
+"""Whatever the architecture, the tokens are those of transformers' own `generate`."""
+
+import warnings
+
+import pytest
+import torch
+from transformers import AutoModelForSeq2SeqLM, T5Config
+
+import draftgram as dg
+from draftgram.integrations.transformers import Generator
+from tests.integrations.transformers_models import (
+    FREE_DRAFTS,
+    VOCAB,
+    greedy,
+    plain_output,
+    random_prompts,
+    tiny_model,
+)
+
+MIXED_LAYERS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+
+TREES = {
+    "llama": lambda: tiny_model(),
+    "eager attention": lambda: tiny_model("qwen2", "eager"),
+    "learned positions": lambda: tiny_model("gpt2", max_position_embeddings=41),
+    "sliding window": lambda: tiny_model("mistral", sliding_window=3),
+    "sliding and full layers": lambda: tiny_model("gemma3_text", **MIXED_LAYERS),
+    "experts and sinks": lambda: tiny_model("gpt_oss", num_local_experts=4, **MIXED_LAYERS),
+    "dynamic rope": lambda: tiny_model(
+        max_position_embeddings=20, rope_parameters={"rope_type": "dynamic", "factor": 8.0}
+    ),
+    "long rope": lambda: tiny_model(
+        "phi3",
+        max_position_embeddings=80,
+        original_max_position_embeddings=20,
+        rope_parameters=dict(LONGROPE),
+    ),
+}
+FALLBACKS = {
+    "recurrent": (lambda: tiny_model("mamba"), "linear_attention|recurrent"),
+    "hybrid": (lambda: tiny_model("lfm2", full_attn_idxs=[1]), "conv"),
+    "alibi": (lambda: tiny_model("bloom", hidden_size=32), "order of its tokens"),
+    "optional alibi": (
+        lambda: tiny_model("falcon", alibi=True, initializer_range=1.0),
+        "order of its tokens",
+    ),
+    "local attention by index": (
+        lambda: tiny_model("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=4),
+        "not the standard one",
+    ),
+    "offset positions": (
+        lambda: tiny_model("roberta", is_decoder=True, initializer_range=1.0),
+        "trial tree",
+    ),
+}
+
+
+def generate_and_compare(model):
+    prompts, limits = random_prompts(11, 1, 23, 5), [30, 25, 12, 3]
+    expected = [plain_output(model, *case) for case in zip(prompts, limits, strict=True)]
+    assert len(set(expected[0] + expected[1])) > 6, "a model that repeats itself proves little"
+    with Generator(model, max_batch=3, max_nodes=12, cost=FREE_DRAFTS) as generator:
+        # Near misses make the accepted paths branch and end early.
+        noisy = [
+            [t if (i + n) % 5 else 2 for i, t in enumerate(output)]
+            for output in expected
+            for n in (0, 2)
+        ]
+        generator.drafter.corpora.add("near misses", noisy)
+        completions = generator.generate(prompts, [greedy(limit) for limit in limits])
+    assert [completion.tokens for completion in completions] == expected
+    return sum(sum(completion.drafted) for completion in completions)
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_models_with_tree_attention_accept_drafts(name, device):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*without drafts")
+        assert generate_and_compare(TREES[name]().to(device)) > 3
+
+
+@pytest.mark.parametrize("name", FALLBACKS)
+def test_other_models_decode_without_drafts_and_say_why(name):
+    build, reason = FALLBACKS[name]
+    with pytest.warns(UserWarning, match=reason):
+        assert generate_and_compare(build()) == 0
+
+
+def test_a_back_end_without_tree_masks_is_named():
+    model = tiny_model(attention="flex_attention")
+    with pytest.warns(UserWarning, match="flex_attention takes no tree mask"):
+        Generator(model).close()
+
+
+def ignore_tree_masks(module, args, kwargs):
+    mask = kwargs["attention_mask"]
+    if mask is not None:
+        queries, keys = mask.shape[2:]
+        kwargs["attention_mask"] = torch.ones(1, 1, queries, keys).tril(keys - queries).bool()
+    return args, kwargs
+
+
+def scale_by_cache_length(module, args, kwargs):
+    """As Llama 4 does, and only past a length that no trial reaches."""
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    if cache is not None and cache.get_seq_length() > 8192:
+        kwargs["hidden_states"] = kwargs["hidden_states"] * 1.5
+    return args, kwargs
+
+
+@pytest.mark.parametrize("quirk", [ignore_tree_masks, scale_by_cache_length])
+def test_a_trial_catches_what_the_config_does_not_tell(quirk):
+    model = tiny_model()
+    model.model.layers[1].self_attn.register_forward_pre_hook(quirk, with_kwargs=True)
+    with pytest.warns(UserWarning, match="trial tree did not give"):
+        assert generate_and_compare(model) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_passes_the_trial(dtype, device):
+    with Generator(tiny_model().to(device, dtype), cost=FREE_DRAFTS) as generator:
+        assert generator.fallback_reason is None
+        completions = generator.generate(random_prompts(3, 9), greedy(8))
+    assert [len(completion.tokens) for completion in completions] == [8, 8]
+
+
+def test_output_ends_at_the_last_position():
+    model = tiny_model("gpt2", max_position_embeddings=24)
+    prompts = random_prompts(23, 2, 15)
+    with Generator(model, cost=FREE_DRAFTS) as generator:
+        for prompt, completion in zip(prompts, generator.generate(prompts), strict=True):
+            assert completion.tokens == plain_output(model, prompt, 24 - len(prompt))
+            assert completion.status == dg.Status.LENGTH
+        with pytest.raises(dg.InputError, match="24 tokens, which leaves no room"):
+            generator.generate(random_prompts(24))
+    with pytest.raises(dg.InputError, match="max_context must be from 2 to 24"):
+        Generator(model, max_context=25)
+
+
+def test_what_cannot_run_is_refused():
+    t5 = T5Config(vocab_size=VOCAB, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    for model, message in [
+        (AutoModelForSeq2SeqLM.from_config(t5).eval(), "encoder-decoder"),
+        (tiny_model().train(), "training mode"),
+        (tiny_model().model, "causal language model, not LlamaModel"),
+        ("gpt2", "causal language model, not str"),
+    ]:
+        with pytest.raises(dg.InputError, match=message):
+            Generator(model)

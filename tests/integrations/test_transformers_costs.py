@@ -1,0 +1,58 @@
+"""Widths chosen from measured costs, on simulated machines."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import draftgram as dg
+from draftgram.integrations.transformers.step_costs import StepCosts
+
+MACHINES = {
+    "flat": dg.CostCurve(tokens=[1, 128, 512], seconds=[1, 1.1, 3]),
+    "second token dear": dg.CostCurve(tokens=[1, 2, 8, 16, 32], seconds=[65, 108, 140, 146, 196]),
+    "compute bound": dg.CostCurve(tokens=[1, 64], seconds=[1.2, 64.2]),
+}
+TEXTS = {
+    "copied": 0.9 ** np.arange(32),
+    "free": np.append(1, 0.15 / np.arange(1, 32)),
+    "random": np.append(1, np.full(31, 1e-4)),
+}
+
+
+def tree_with(probs, batch):
+    tree = dg.DraftTree.empty(batch, len(probs), device="cpu")
+    tree.probs[:] = torch.from_numpy(probs)
+    return tree
+
+
+def share_of_best_speed(costs, machine, probs, batch, steps, seed=0):
+    """A fifth of the steps, the first among them, are timed at up to five times their cost."""
+    rng, tree = random.Random(seed), tree_with(probs, batch)
+    tokens = seconds = 0
+    for step in range(steps):
+        curve = costs.curve()
+        width = curve.best_width(tree) if curve else 1
+        cost = float(machine(batch * width))
+        noise = rng.uniform(2, 5) if step == 0 or rng.random() < 0.2 else rng.uniform(1, 1.05)
+        costs.record(batch * width, cost * noise)
+        tokens, seconds = tokens + probs[:width].sum(), seconds + cost
+    return tokens / seconds / max(probs.cumsum() / machine(batch * np.arange(1, 33)))
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize("text", TEXTS)
+@pytest.mark.parametrize("machine", MACHINES)
+def test_noisy_timings_lead_to_nearly_the_best_speed(machine, text, batch):
+    case = MACHINES[machine], TEXTS[text], batch, 200
+    share = np.mean([share_of_best_speed(StepCosts(), *case, seed) for seed in range(4)])
+    assert share > (0.9 if text == "copied" else 0.95)
+
+
+def test_drafting_comes_back_when_it_gets_cheap_again():
+    costs = StepCosts()
+    share_of_best_speed(costs, MACHINES["compute bound"], TEXTS["free"], 1, 50)
+    assert costs.curve().best_width(tree_with(TEXTS["free"], 1)) == 1
+    share_of_best_speed(costs, MACHINES["flat"], TEXTS["free"], 1, 350)
+    assert costs.curve().best_width(tree_with(TEXTS["free"], 1)) >= 8
