@@ -35,7 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (DraftgramError, OSError) as error:
-        print("draftgram:", *str(error).split(), file=sys.stderr)
+        message = str(error)
+        if isinstance(error, OSError) and error.filename and error.strerror:
+            message = f"{error.filename}: {error.strerror}"
+        print("draftgram:", *message.split(), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
 
 
