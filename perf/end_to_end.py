@@ -1,0 +1,145 @@
+"""Tokens a second with a real model: draftgram, plain decoding, and transformers' prompt lookup.
+
+    python -m perf.end_to_end [--device cuda] [--out FILE]
+
+Times include the prompt's pass. Each measurement gets a new Generator, so it starts with no
+history, no learned weights and no timings. There are two plain baselines, because the Generator's
+forward pass is cheaper than that of transformers even without drafts; what drafts alone gain is the
+ratio to "no-draft".
+"""
+
+from __future__ import annotations
+
+import argparse
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import draftgram as dg
+from draftgram.integrations.transformers import Generator
+from draftgram.kernels.runtime.device import resolve_device
+from perf.end_to_end_prompts import WORKLOADS
+from perf.timer import seconds, write_results
+
+METHODS = ("transformers", "prompt-lookup", "no-draft", "draftgram")
+LOOKUP_TOKENS = 10
+
+Outputs = list[list[int]]
+
+
+def run_transformers(
+    model: Any, tokenizer: Any, prompts: Outputs, max_tokens: int, lookup: int | None = None
+) -> tuple[Outputs, float, int]:
+    """Returns the outputs, the seconds taken, and the forward passes."""
+    inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
+    inputs = inputs.to(model.device)
+    # As draftgram does, take nothing but the end tokens from the model's generation config.
+    options = {"do_sample": False, "repetition_penalty": 1.0, "prompt_lookup_num_tokens": lookup}
+    results, passes = [], []
+    with model.register_forward_hook(lambda *_: passes.append(None)):
+        taken = seconds(
+            lambda: results.append(model.generate(**inputs, max_new_tokens=max_tokens, **options)),
+            model.device,
+        )
+    ends = torch.tensor(model.generation_config.eos_token_id).flatten().tolist()
+    outputs = []
+    for row in results[0][:, inputs["input_ids"].shape[1] :].tolist():
+        count = next((i + 1 for i, token in enumerate(row) if token in ends), len(row))
+        outputs.append(row[: min(count, max_tokens)])
+    return outputs, taken, len(passes)
+
+
+def run_draftgram(
+    model: Any, tokenizer: Any, prompts: Outputs, max_tokens: int, draft: bool = True
+) -> tuple[Outputs, float, int]:
+    params = dg.SamplingParams(temperature=0, max_tokens=max_tokens)
+    results = []
+    with Generator(model, tokenizer, max_batch=len(prompts)) as generator:
+        taken = seconds(
+            lambda: results.extend(generator.generate(prompts, params, draft=draft)), model.device
+        )
+    return [result.tokens for result in results], taken, max(result.steps for result in results)
+
+
+RUNNERS = {
+    "transformers": run_transformers,
+    "prompt-lookup": partial(run_transformers, lookup=LOOKUP_TOKENS),
+    "no-draft": partial(run_draftgram, draft=False),
+    "draftgram": run_draftgram,
+}
+
+
+def measure(
+    model: Any, tokenizer: Any, batches: list[Outputs], args: argparse.Namespace
+) -> dict[str, dict[str, Any]]:
+    """The methods take turns, so that noise falls on all alike. Each batch's best round counts."""
+    # Prompt lookup takes one prompt at a time.
+    methods = [m for m in args.methods if m != "prompt-lookup" or len(batches[0]) == 1]
+    totals = {m: {"tokens": 0, "seconds": 0.0, "steps": 0, "same_output": True} for m in methods}
+    for prompts in batches:
+        runs: dict[str, list[tuple[Outputs, float, int]]] = {method: [] for method in methods}
+        for _ in range(args.rounds):
+            for method in methods:
+                runs[method].append(RUNNERS[method](model, tokenizer, prompts, args.max_tokens))
+        for method, total in totals.items():
+            outputs, taken, steps = min(runs[method], key=lambda run: run[1])
+            total["tokens"] += sum(map(len, outputs))
+            total["seconds"] += taken
+            total["steps"] += steps
+            total["same_output"] &= outputs == runs[methods[0]][0][0]
+    return {m: t | {"tokens_per_second": t["tokens"] / t["seconds"]} for m, t in totals.items()}
+
+
+def show(workload: str, results: dict[str, dict[str, Any]]) -> None:
+    ours = results.get("draftgram")
+    for method, result in results.items():
+        speed = result["tokens_per_second"]
+        ratio = f"{ours['tokens_per_second'] / speed:.2f}x" if ours else ""
+        print(
+            f"{workload:<19}{method:<15}{result['tokens']:>7}{result['steps']:>7}{speed:>10.1f}"
+            f"{ratio:>14}{'' if result['same_output'] else '  (other output)'}",
+            flush=True,
+        )
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--max-tokens", type=int, default=160)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--out", type=Path, help="save the results as JSON")
+    args = parser.parse_args(argv)
+
+    device = resolve_device(args.device)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype).to(device)
+
+    def encode(message: str) -> list[int]:
+        chat = [{"role": "user", "content": message}]
+        return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+    for method in args.methods:
+        RUNNERS[method](model, tokenizer, [encode("Count to ten, twice.")], 6)
+    print(f"{'workload':<19}{'method':<15} tokens  steps  tokens/s  draftgram is")
+    results = {}
+    for name in args.workloads:
+        batches = [[encode(message) for message in batch] for batch in WORKLOADS[name]]
+        results[name] = measure(model, tokenizer, batches, args)
+        show(name, results[name])
+    if args.out:
+        settings = {
+            name: getattr(args, name) for name in ("model", "dtype", "max_tokens", "rounds")
+        }
+        write_results(args.out, {**settings, "device": str(device), "workloads": results})
+
+
+if __name__ == "__main__":
+    main()
