@@ -146,13 +146,14 @@ def stress(device: str, changes: int = 1000, largest: int = 50_000) -> dict[str,
             exact &= (corpora.free_tokens, drafter.memory_bytes) == (budget, empty_bytes)
             gc.collect()
             on_device = torch.cuda.memory_allocated() if drafter.device.type == "cuda" else 0
-            memory.append((resident_bytes(), on_device))
+            memory.append((resident_bytes(), on_device, len(gc.get_objects())))
     return {
         "changes": dict(sum((each.outcomes for each in operators), Counter())),
         "steps": decoder.steps,
         "accounts_exact": exact,
-        "resident_mib_by_round": [round(host / 2**20, 1) for host, _ in memory],
-        "device_mib_by_round": [round(on_device / 2**20, 1) for _, on_device in memory],
+        "resident_mib_by_round": [round(host / 2**20, 1) for host, _, _ in memory],
+        "device_mib_by_round": [round(on_device / 2**20, 1) for _, on_device, _ in memory],
+        "python_objects_by_round": [objects for _, _, objects in memory],
     }
 
 
