@@ -13,6 +13,15 @@ from draftgram.kernels.sample_state import LOGIT_DTYPES, Masks, SampleState
 from draftgram.kernels.tree import DraftTree
 
 
+def kernel_device(logits: Any) -> torch.device:
+    """The device of a kernel that stands alone: that of its logits."""
+    if not isinstance(logits, torch.Tensor):
+        raise InputError(f"logits must be a torch tensor, not {type(logits).__name__}")
+    if not (logits.is_cpu or logits.is_cuda):
+        raise InputError(f"logits must be on the CPU or on CUDA, not on {logits.device}")
+    return logits.device
+
+
 def check_logits(logits: Any, leading: tuple[int | None, ...], device: torch.device) -> int:
     """Checks all but the size of the last dimension, and returns that."""
     width = check_tensor("logits", logits, LOGIT_DTYPES, (*leading, None), device).shape[-1]

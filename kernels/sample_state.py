@@ -20,6 +20,9 @@ MAX_LENGTH = 2**31 - 128
 BLOCK = 128
 """A draw picks a block of this many ids, then a token in it. Seeded output depends on the value."""
 
+MAX_SAMPLED_VOCAB = 1 << 19
+"""A Triton program holds a few numbers for each block of a row in its registers."""
+
 LOGIT_KINDS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 LOGIT_DTYPES = tuple(LOGIT_KINDS)
 
@@ -38,10 +41,11 @@ RECORD = np.dtype(
         ("top_p", "f4"),
         ("min_p_gap", "f4"),  # temperature * ln(min_p)
         ("repetition", "f4"),
+        ("damping", "f4"),  # 1 / repetition
         ("frequency", "f4"),
         ("presence", "f4"),
         ("stops", "i4", MAX_STOP_TOKENS),  # padded with -1
-        ("biases", "f4", MAX_BIASES + 2),  # the first is 0; the last keeps `seed` aligned
+        ("biases", "f4", MAX_BIASES + 1),  # the first is 0
     ]
 )
 RECORD_WORDS = RECORD.itemsize // 4

@@ -89,6 +89,7 @@ def encode_request(
         "top_p": params.top_p,
         "min_p_gap": temperature * math.log(params.min_p) if params.min_p else -math.inf,
         "repetition": params.repetition_penalty,
+        "damping": 1 / params.repetition_penalty,
         "frequency": params.frequency_penalty,
         "presence": params.presence_penalty,
         "stops": -1,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from draftgram.kernels.checks import TokenIds, check_int
 from draftgram.kernels.errors import InputError
-from draftgram.kernels.limits import MAX_NODES, MAX_REQUESTS, MAX_VOCAB
+from draftgram.kernels.limits import MAX_NODES, MAX_REQUESTS
 from draftgram.kernels.runtime.device import resolve_device
 from draftgram.kernels.runtime.nvtx import traced
 from draftgram.kernels.runtime.staging import Staging
@@ -28,6 +28,7 @@ from draftgram.kernels.sample_output import (
 from draftgram.kernels.sample_state import (
     BLOCK,
     FREE,
+    MAX_SAMPLED_VOCAB,
     MISSING,
     RECORD_WORDS,
     Masks,
@@ -116,7 +117,7 @@ class RowSampler:
         max_logprobs: int = DEFAULT_MAX_LOGPROBS,
         use_triton: bool = False,
     ) -> None:
-        self.vocab_size = check_int("vocab_size", vocab_size, 1, MAX_VOCAB)
+        self.vocab_size = check_int("vocab_size", vocab_size, 1, MAX_SAMPLED_VOCAB)
         self.max_requests = check_int("max_requests", max_requests, 1, MAX_REQUESTS)
         self.max_nodes = check_int("max_nodes", max_nodes, 1, MAX_NODES)
         self.max_logprobs = check_int("max_logprobs", max_logprobs, 0, MAX_LOGPROBS)

@@ -127,8 +127,9 @@ void start_walks(const SampleArgs& args, int64_t rows) {
 
 void write_logprobs(const SampleOut& out, int64_t place, const Row raw, Summary& summary, int top) {
   summary.scan(raw, kLog2E);
+  summary.set_heights(kLog2E);
   const int32_t token = out.tokens[place];
-  const float best = value_of(summary.top), log_total = logf(summary.total(kLog2E, kLowestKey));
+  const float best = value_of(summary.top), log_total = logf(summary.total());
   out.logprobs[place] = raw.block(token / kBlock)[token % kBlock] - best - log_total;
   summary.visit_best(raw, top, [&](int rank, int32_t id, float value) {
     out.top_tokens[place * out.top + rank] = id;

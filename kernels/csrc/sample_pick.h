@@ -5,8 +5,7 @@
 
 namespace dg {
 
-// A row needs about ln(vocabulary) draws at worst. The bound only stops a hang if the logits change
-// under the kernel.
+// So many draws fail once in 2^128 rows. The bound stops a hang if the logits change meanwhile.
 constexpr int kMaxDraws = 128;
 
 inline uint64_t scramble(uint64_t value) {
@@ -77,21 +76,46 @@ inline int32_t top_k_floor(const Row row, const Summary& summary, int k) {
   });
 }
 
-// Draws from what top-k keeps. A token that top-p or min-p drops raises the floor for the next
-// draw, so top-p's threshold is never needed.
+// Whether the tokens from `floor` up weigh less than the budget. A block that reaches the floor
+// gives at least its top and at most its mass; the most doubtful are read until the bounds agree.
+inline bool weighs_less(const Row row, const Summary& summary, float scale, int32_t floor,
+                        float budget) {
+  double least = 0, most = 0;
+  float largest = 0;
+  for (int index = 0; index < summary.blocks; ++index) {
+    if (summary.tops[index] < floor) continue;
+    least += summary.heights[index];
+    most += summary.weight(index);
+    largest = greater(largest, summary.weight(index) - summary.heights[index]);
+  }
+  for (; largest > 0 && least < budget && most >= budget; largest /= 64) {
+    for (int index = 0; index < summary.blocks && least < budget && most >= budget; ++index) {
+      const float height = summary.heights[index], doubt = summary.weight(index) - height;
+      if (summary.tops[index] < floor || doubt > largest || doubt <= largest / 64) continue;
+      const float exact = row.block(index).mass(summary.tops[index], scale, floor) * height;
+      least += exact - height;
+      most += exact - summary.weight(index);
+    }
+  }
+  return most < budget;
+}
+
+// Draws from what top-k keeps until top-p and min-p keep the token too, so that top-p's threshold
+// is never needed. Where draws may often fail, each failure raises the floor for the next.
 inline int32_t draw(const Row row, Summary& summary, const Record& record) {
   const float scale = record.scale;
+  summary.set_heights(scale);
   int32_t floor = kLowestKey;
   if (record.top_k) {
     floor = top_k_floor(row, summary, record.top_k);
     summary.narrow(row, scale, floor);
   }
-  const float budget = record.top_p < 1 ? record.top_p * summary.total(scale, floor) : INFINITY;
+  const float budget = record.top_p * summary.total();
   const int32_t min_p_floor = key_of(value_of(summary.top) + record.min_p_gap);
   for (int attempt = 0; attempt < kMaxDraws; ++attempt) {
     const uint64_t stream = random_bits(record.seed, uint64_t(record.length) * kMaxDraws + attempt);
     const int index = race(stream, 1 << kTokenBits, summary.blocks, [&](int at) {
-      return summary.tops[at] >= floor ? summary.weight(at, scale) : -1;
+      return summary.tops[at] >= floor ? summary.weight(at) : -1;
     });
     const Block block = row.block(index);
     const float top = value_of(summary.tops[index]);
@@ -99,13 +123,13 @@ inline int32_t draw(const Row row, Summary& summary, const Record& record) {
       return key_of(block[at]) >= floor ? exp2f((block[at] - top) * scale) : -1;
     });
     const int32_t token = index * kBlock + place, key = key_of(block[place]);
-    const bool likely = key >= min_p_floor;
-    floor = likely ? key + 1 : min_p_floor;
-    if (key == summary.top || (likely && budget == INFINITY)) return token;
-    // Whole blocks overstate the mass above the token, and are often enough to keep it.
-    if (likely && summary.total(scale, floor) < budget) return token;
+    if (key >= min_p_floor) {
+      if (key == summary.top || record.top_p == 1) return token;
+      if (weighs_less(row, summary, scale, key + 1, budget)) return token;
+      if (record.top_p >= 0.5f) continue;
+    }
+    floor = greater(key + 1, min_p_floor);
     summary.narrow(row, scale, floor);
-    if (likely && summary.total(scale, floor) < budget) return token;
   }
   return -kBadLogits;
 }

@@ -85,11 +85,12 @@ struct Row {
                          : kind == kFloat16 ? from_float16(from + 2 * at)
                                             : from_bfloat16(from + 2 * at);
       Floats value = marks ? adjust(raw, load<Ints>(marks + first + at)) : raw;
+      value = raw < INFINITY ? value : splat(INFINITY);
       if (words) {
         const Ints bits = splat(int32_t(words[at / 32] >> at % 32)) & (1 << lane_numbers());
-        value = bits != 0 ? value : splat(-INFINITY);
+        value = (bits != 0) | (value == INFINITY) ? value : splat(-INFINITY);
       }
-      block.parts[part] = raw < INFINITY ? value : splat(INFINITY);
+      block.parts[part] = value;
     }
     return block;
   }
@@ -103,7 +104,7 @@ struct Row {
       for (int lane = 0; lane < kLanes; ++lane) biases[lane] = record->biases[bias[lane]];
       value += biases;
     }
-    const Floats damped = value < 0 ? value * record->repetition : value / record->repetition;
+    const Floats damped = value < 0 ? value * record->repetition : value * record->damping;
     value = ((mark & kMarkPrompt) | count) != 0 ? damped : value;
     const Floats cost = __builtin_convertvector(count, Floats) * record->frequency + record->presence;
     value = count != 0 ? value - cost : value;
@@ -117,6 +118,7 @@ struct Summary {
   int32_t top;
   int32_t tops[kMaxBlocks];
   float masses[kMaxBlocks];
+  float heights[kMaxBlocks];  // the weight of a block's top, where that of the row's is 1
 
   // A scale of 0 leaves out the masses.
   void scan(const Row row, float scale) {
@@ -131,24 +133,31 @@ struct Summary {
     top = best;
   }
 
-  // Keeps only the mass from `floor` up. Reads just the blocks that reach so high.
+  void set_heights(float scale) {
+    for (int index = blocks; index % kLanes; ++index) tops[index] = -kInfiniteKey;
+    for (int index = 0; index < blocks; index += kLanes) {
+      const Floats below = Floats(flip(load<Ints>(tops + index))) - value_of(top);
+      const Floats lanes = exp2_lanes(below * scale);
+      memcpy(heights + index, &lanes, sizeof lanes);
+    }
+  }
+
+  // Keeps only the mass from `floor` up. A block of mass 1 is its top alone, and needs no reading.
   void narrow(const Row row, float scale, int32_t floor) {
     for (int index = 0; index < blocks; ++index) {
-      masses[index] = tops[index] >= floor ? row.block(index).mass(tops[index], scale, floor) : 0;
+      if (tops[index] < floor) {
+        masses[index] = 0;
+      } else if (masses[index] != 1) {
+        masses[index] = row.block(index).mass(tops[index], scale, floor);
+      }
     }
   }
 
-  // A block's mass, where the weight of the row's best token is 1.
-  float weight(int index, float scale) const {
-    if (masses[index] == 0) return 0;
-    return masses[index] * exp2f((value_of(tops[index]) - value_of(top)) * scale);
-  }
+  float weight(int index) const { return masses[index] * heights[index]; }
 
-  float total(float scale, int32_t floor) const {
+  float total() const {
     double sum = 0;
-    for (int index = 0; index < blocks; ++index) {
-      if (tops[index] >= floor) sum += weight(index, scale);
-    }
+    for (int index = 0; index < blocks; ++index) sum += weight(index);
     return float(sum);
   }
 

@@ -26,10 +26,11 @@ struct Record {
   float top_p;
   float min_p_gap;
   float repetition;
+  float damping;
   float frequency;
   float presence;
   int32_t stops[kMaxStopTokens];
-  float biases[kMaxBiases + 2];
+  float biases[kMaxBiases + 1];
 };
 
 constexpr int32_t kMarkPrompt = 1;

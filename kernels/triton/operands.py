@@ -1,0 +1,59 @@
+# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+"""Passes callers' tensors as plain addresses, so that no dtype, stride or alignment recompiles."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+
+def compiled_once(kernel: Callable[..., None]) -> Any:
+    """`triton.jit`, without specialisation on the values of run-time arguments."""
+    names = [
+        name
+        for name, parameter in inspect.signature(kernel).parameters.items()
+        if "constexpr" not in str(parameter.annotation)
+    ]
+    return triton.jit(kernel, do_not_specialize=names, do_not_specialize_on_alignment=names)
+
+
+def launching_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, whatever its arguments point to."""
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        return torch.cuda.device(device)
+    return nullcontext()
+
+
+def index_operand(tensor: torch.Tensor | None, dimensions: int = 1) -> tuple[int, ...]:
+    """An int32 or int64 tensor's address, element size and strides, in bytes. Zeros for None."""
+    if tensor is None:
+        return (0,) * (2 + dimensions)
+    size = tensor.element_size()
+    return (tensor.data_ptr(), size, *[stride * size for stride in tensor.stride()])
+
+
+@triton.jit
+def pointer(address, dtype: tl.constexpr):
+    return address.to(tl.int64).to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def aligned_pointer(address, dtype: tl.constexpr):
+    """Promises 16-byte alignment, which allows 16-byte loads and stores."""
+    return tl.multiple_of(address.to(tl.int64).to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit
+def load_index(address, size, offsets, mask):
+    """Loads from an `index_operand` at byte offsets, as int64. Masked places are 0."""
+    if size == 8:
+        values = tl.load(pointer(address + offsets, tl.int64), mask, other=0)
+    else:
+        values = tl.load(pointer(address + offsets, tl.int32), mask, other=0).to(tl.int64)
+    return values
