@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import torch
 from draftgram.kernels.checks import TokenIds, check_int, token_array
 from draftgram.kernels.errors import GrammarError, InputError
 from draftgram.kernels.hints import GrammarHints
+from draftgram.kernels.limits import MAX_VOCAB
 from draftgram.kernels.runtime.device import is_capturing
 from draftgram.kernels.runtime.nvtx import traced
 from draftgram.kernels.sample_output import DEFAULT_MAX_LOGPROBS, SampleOutput
@@ -227,7 +228,7 @@ class Sampler:
         """What the grammars force and forbid next, for `propose`. None if the batch has none.
 
         With `wait`, it waits for the last `verify`. Without, it hands over what the last
-        `prepare` worked out for each node, and asks the next one to do the same.
+        `prepare` worked out for each node, which `prepare` does from such a call on.
         """
         if self._source is None:
             return None
@@ -298,17 +299,15 @@ class Sampler:
 
 def _token_count(tokenizer: Any, vocab_size: int) -> int | None:
     """One past the tokenizer's last id, where the logits are wider than that."""
-    if tokenizer is None:
+    if tokenizer is None or hasattr(type(tokenizer), "decoded_vocab"):  # xgrammar.TokenizerInfo
         return None
-    if hasattr(tokenizer, "get_vocab") and isinstance(tokenizer, Sized):
-        # Ids may have gaps, so the length alone can fall short.
-        count = len(tokenizer)
-        if count < check_int("vocab_size", vocab_size, 1, 2**31):
-            return min(vocab_size, max(tokenizer.get_vocab().values()) + 1)
+    if not (hasattr(tokenizer, "get_vocab") and hasattr(tokenizer, "__len__")):
+        kind = type(tokenizer).__name__
+        raise InputError(f"tokenizer must be a transformers tokenizer, not {kind}")
+    if len(tokenizer) >= check_int("vocab_size", vocab_size, 1, MAX_VOCAB):
         return None
-    if hasattr(type(tokenizer), "decoded_vocab"):  # an xgrammar.TokenizerInfo
-        return None
-    raise InputError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
+    # Ids may have gaps, so the length alone can fall short.
+    return min(vocab_size, int(max(tokenizer.get_vocab().values())) + 1)
 
 
 def _check_deadline(seconds: Any) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,19 @@ from draftgram.sampler.grammar.matcher import UNCONSTRAINED, Matcher, Path, Scra
 
 _FORCED_CHARACTERS = 128
 _CACHED_TEXTS = 16_384
-_FEW_TOKENS = 8
+_FEW_TOKENS = 32
 
 
 class ForcedTokens:
     """Finds the token with which a model would begin the text that a grammar forces."""
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
-        self._encode = getattr(tokenizer, "encode", None)
+        # The wrapper's `encode` resets options that the server's other threads may be using.
+        self._tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        self._spell = getattr(tokenizer, "convert_ids_to_tokens", None)
         self._vocab_size = vocab_size
-        self._lock = threading.Lock()
         self._first_token = lru_cache(_CACHED_TEXTS)(self._tokenize)
+        self._longest = lru_cache(_CACHED_TEXTS)(self._without_prefixes)
 
     def after(self, matcher: Matcher, path: Path, mask: bytes) -> int:
         """Returns a token that the mask allows, or -1."""
@@ -34,35 +36,43 @@ class ForcedTokens:
         token = self._first_token(text[:_FORCED_CHARACTERS])
         if 0 <= token < self._vocab_size and allows(mask, token):
             return token
-        # The tokenizer normalised the text, or chose a stop token.
+        # The tokenizer cannot encode, normalised the text, or chose a stop token.
         tokens = matcher.forced_tokens(path)
         return tokens[0] if tokens and allows(mask, tokens[0]) else -1
 
-    def few(self, mask: bytes) -> list[int]:
-        """The allowed tokens if they are few, or else none."""
+    def choices(self, mask: bytes) -> Sequence[int]:
+        """The likeliest tokens of a mask that allows few: those that begin no other."""
         words = np.frombuffer(mask, np.uint32)
         if np.count_nonzero(words) > _FEW_TOKENS:
-            return []
+            return ()
         tokens = []
-        for index in np.flatnonzero(words).tolist():
-            word = int(words[index])
+        indices = words.nonzero()[0]
+        for index, word in zip(indices.tolist(), words[indices].tolist(), strict=True):
             while word:
                 tokens.append(32 * index + (word & -word).bit_length() - 1)
                 word &= word - 1
-        return [t for t in tokens if t < self._vocab_size] if len(tokens) <= _FEW_TOKENS else []
+        return self._longest(tuple(tokens)) if len(tokens) <= _FEW_TOKENS else ()
+
+    def _without_prefixes(self, tokens: tuple[int, ...]) -> Sequence[int]:
+        if self._spell is None:
+            return ()
+        tokens = tuple(token for token in tokens if token < self._vocab_size)
+        spelled = sorted(zip((s or "" for s in self._spell(tokens)), tokens, strict=True))
+        pairs = pairwise([*spelled, ("", -1)])
+        return [token for (text, token), (after, _) in pairs if not after.startswith(text)]
 
     def _tokenize(self, text: str) -> int:
-        if self._encode is None:
-            return -1
-        with self._lock:
-            # Behind a line break, the text gets none of the prefix space that opens a document.
-            anchor = self._encode("\n", add_special_tokens=False)
-            tokens = self._encode("\n" + text, add_special_tokens=False)
-            if tokens[: len(anchor)] == anchor:
-                tokens = tokens[len(anchor) :]
-            else:
-                tokens = self._encode(text, add_special_tokens=False)
-        return int(tokens[0]) if tokens else -1
+        # Behind a line break, the text gets none of the prefix space that opens a document.
+        anchor, tokens = self._encode("\n"), self._encode("\n" + text)
+        tokens = tokens[len(anchor) :] if tokens[: len(anchor)] == anchor else self._encode(text)
+        return tokens[0] if tokens else -1
+
+    def _encode(self, text: str) -> list[int]:
+        try:
+            encoded = self._tokenizer.encode(text, add_special_tokens=False)
+        except Exception:  # `tokenizers` raises nothing narrower, and a hint may go missing.
+            return []
+        return list(getattr(encoded, "ids", encoded))
 
 
 class HintTree:
@@ -91,7 +101,7 @@ class HintTree:
     ) -> bool:
         """Adds the record's nodes, then the text forced after each. Says if any was news.
 
-        With `guess`, it also tries each token of a mask that allows few.
+        With `guess`, it also tries the choices where nothing is forced but little is allowed.
         """
         known = len(self.nodes)
         if not known:
@@ -105,8 +115,9 @@ class HintTree:
         for node in drafted:
             self._follow_forced(node, scratch, expired)
         if guess:
-            choices = {mask: self._forced.few(mask) for mask in set(self.masks[: drafted.stop])}
-            for node in drafted:
+            forks = [node for node in drafted if self.nodes[node][2] < 0]
+            choices = {mask: self._forced.choices(mask) for mask in {self.masks[n] for n in forks}}
+            for node in forks:
                 for token in choices[self.masks[node]]:
                     child = self._child(node, token, scratch, expired)
                     self._follow_forced(child, scratch, expired)

@@ -169,11 +169,12 @@ class MaskSource:
         `may_be_spent` says that a graph's replay may have used up masks already published.
         """
         step = self._step
-        if (
-            step is None
-            or (may_be_spent and step.published)
-            or not _same_batch(step.slots, step.tree, slots, tree)
-        ):
+        if step is not None and not _same_batch(step.slots, step.tree, slots, tree):
+            self._feed.check(slots, tree)
+            if self._without_grammar(slots, host_slots) is not None:
+                return None  # The prepared step may yet come.
+            step = None
+        if step is None or (may_be_spent and step.published):
             self.prepare(slots, tree, host_slots)
         batch = self.wait()
         self._step = None
@@ -204,7 +205,7 @@ class MaskSource:
         self._feed.check(slots, None)
         if self._without_grammar(slots, host_slots) is not None:
             return None
-        self._idle()
+        self._settle()
         ahead, self._hints_ahead = self._hints_ahead, {}
         if wait:
             trees = self._new_hints(self._start_reading(slots, None)(), guess=False)
@@ -235,9 +236,11 @@ class MaskSource:
         self, slots: torch.Tensor, host_slots: Sequence[int] | None
     ) -> Sequence[int] | None:
         """The batch's slots, if the host knows them and none has a grammar."""
+        if not slots.shape[0]:
+            return ()
         known: Any = slots if self._workers is None else host_slots
         if known is None:
-            return None if slots.shape[0] else ()
+            return None
         if isinstance(known, torch.Tensor) and known.is_cuda:
             raise InputError("host_slots must be on the host")
         try:
@@ -246,10 +249,14 @@ class MaskSource:
         except TypeError:
             raise InputError(f"host_slots must be a sequence of slots, not {known!r}") from None
 
+    def _settle(self) -> None:
+        """Takes the matchers and the pinned copy back from the workers."""
+        idle, self._idle = self._idle, wait_for
+        idle()
+
     def _start_reading(self, slots: torch.Tensor, tree: DraftTree | None) -> Callable[[], Batch]:
         """Queues the copy of a batch to the host, and returns the wait for it."""
-        self._idle()
-        self._idle = wait_for
+        self._settle()
         self._feed.pack(slots, tree)
         self._download.start(slots.shape[0])
         return partial(_read_batch, self._download, dict(self.matchers))

@@ -24,7 +24,10 @@ class Download:
             source.shape, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda
         )
         self._array: NDArray[np.int32] = self._mirror.numpy()
-        self._copied = torch.cuda.Event(blocking=True) if source.is_cuda else None
+        self._copied: torch.cuda.Event | None = None
+        if source.is_cuda:
+            # Blocking, so that a waiting worker sleeps instead of spinning.
+            self._copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
         self._rows = 0
         self.nbytes = self._mirror.nbytes
 

@@ -104,6 +104,15 @@ def test_hints_without_waiting_need_no_verify_and_no_copy(way, monkeypatch):
 
 
 @ways
+def test_guesses_leave_out_tokens_that_begin_longer_ones(way):
+    sampler, slots = started(way, "(colour|green) is")
+    sampler.hints(slots, wait=False)
+    sampler.prepare(slots)
+    texts = {d.decode(path) for path in read(sampler.hints(slots, wait=False), 1)}
+    assert texts == {"", "colour", "colour is", "green", "green is"}
+
+
+@ways
 def test_hints_name_the_same_masks_until_they_are_replaced(way):
     # The smallest pool with room for these hints, churned by another request.
     sampler, slots = started(way, sampler_options={"mask_cache_bytes": 8 << 10, "max_nodes": 1})

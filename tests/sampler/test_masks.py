@@ -287,6 +287,17 @@ def test_verify_notices_that_another_batch_was_prepared(way):
     assert outputs == {0: letters("12")}
 
 
+@eager_ways
+def test_a_batch_without_a_grammar_leaves_the_prepared_one_alone(way, device_gate, monkeypatch):
+    sampler = started(way, greedy("1"), dg.SamplingParams())
+    slots, logits = d.ints(sampler, [0]), torch.zeros(1, d.VOCAB, device=sampler.device)
+    sampler.prepare(slots)
+    monkeypatch.setattr(sampler._source._feed, "pack", None)
+    assert sampler.sample(d.ints(sampler, [1]), logits, host_slots=[1]).counts.item() == 1
+    device_gate.set()
+    assert d.emitted(sampler.sample(slots, logits)) == [letters("1")]
+
+
 def capture(sampler, run, monkeypatch):
     """Returns a replay of `run`: a graph's on CUDA, and on the CPU its kernels alone."""
     if sampler.device.type == "cuda":

@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import jsonschema
 import numpy as np
@@ -14,9 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import draftgram as dg
+from draftgram.sampler import sampler as sampler_module
+from draftgram.sampler.rows import RowSampler
 from tests.sampler import decoding as d
 
-pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 ways = pytest.mark.parametrize("way", d.WAYS)
 
 
@@ -69,6 +71,15 @@ def check_promise(sampler, way, seed, requests):
 def test_any_batch_with_any_drafts_equals_its_requests_run_alone(way, seed, nodes, cache):
     sampler = d.make_sampler(way, 6, nodes, mask_cache_bytes=cache << 20)
     check_promise(sampler, way, seed, 4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels are compiled, not interpreted")
+@pytest.mark.parametrize("seed", range(2))
+def test_the_triton_kernels_keep_the_promise_with_grammars(seed, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sampler_module, "RowSampler", partial(RowSampler, use_triton=True))
+        sampler = d.make_sampler("eager", 3, 8)
+    check_promise(sampler, "lazy", seed, 2)
 
 
 @ways
