@@ -12,7 +12,7 @@ from draftgram.kernels.errors import InputError
 from draftgram.kernels.hints import GrammarHints
 
 FEATURES = 4096
-HIDDEN = int(__import__("os").environ.get("X_HIDDEN", 16))
+HIDDEN = 16
 WEIGHT_BITS = 16
 SET_WORDS = 32
 MAX_CONTEXT = 1 << 24

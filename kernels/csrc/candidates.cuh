@@ -12,7 +12,10 @@ namespace dg {
 constexpr int kTail = 32;
 constexpr int32_t kBeforeStart = -2;
 
-constexpr int kHistoryHits = 4;
+#ifndef X_HH
+#define X_HH 4
+#endif
+constexpr int kHistoryHits = X_HH;
 constexpr int kCorpusHits = 3;
 
 struct alignas(16) Evidence {
@@ -26,7 +29,7 @@ struct alignas(16) Evidence {
 
 struct Candidates {
   static constexpr int kPlaceBits = 9, kPlaces = 1 << kPlaceBits;
-  static constexpr int kCapacity = 384;
+  static constexpr int kCapacity = 448;
   static constexpr int32_t kFree = -1;
 
   Evidence evidence[kPlaces];
@@ -61,7 +64,9 @@ struct Candidates {
 
 // 0, 1, 2, 3-4, 5-8, 9-16, ...
 DG_FN int log_bucket(uint32_t value, int last) {
-  return value ? lesser(33 - leading_zeros(value - 1), last) : 0;
+  // By a float's exponent, which needs no branch and vectorises on any CPU.
+  const float odd = static_cast<float>(static_cast<int32_t>(2 * value - 1));
+  return clamp((static_cast<int32_t>(float_bits(odd)) >> 23) - 126, 0, last);
 }
 
 // Stands for "count times in total": 0 for never, else six sizes by sixteen shares.
@@ -72,7 +77,7 @@ DG_FN int share_code(uint32_t count, float inverse_total) {
   const int32_t below = static_cast<int32_t>(
       float_bits(0.97f) - float_bits(static_cast<float>(static_cast<int32_t>(count)) * inverse_total));
   const int share = clamp((below >> 22) + 1 + (below >= 1 << 21), 0, 15);
-  return count ? 1 + 16 * (log_bucket(count, 6) - 1) + share : 0;
+  return (count != 0) * (1 + 16 * (log_bucket(count, 6) - 1) + share);
 }
 
 DG_FN float inverse(uint32_t total) {

@@ -38,6 +38,48 @@ DG_FN uint32_t equal_pairs16(const int32_t* a, const int32_t* b) {
   return bits;
 }
 
+// Sixteen integers of one thread. The host keeps them in vector registers.
+struct alignas(16) Vector {
+  int32_t units[16];
+
+  template <class Unit>
+  static DG_FN Vector of(Unit unit) {
+    Vector result;
+#pragma unroll
+    for (int j = 0; j < 16; ++j) result.units[j] = unit(j);
+    return result;
+  }
+  DG_FN Vector operator+(const Vector& other) const {
+    return of([&](int j) { return units[j] + other.units[j]; });
+  }
+  DG_FN Vector max(const Vector& other) const {
+    return of([&](int j) { return greater(units[j], other.units[j]); });
+  }
+  // The even units, less the odd ones.
+  DG_FN int32_t alternating_sum() const {
+    int32_t sum = 0;
+#pragma unroll
+    for (int j = 0; j < 16; j += 2) sum += units[j] - units[j + 1];
+    return sum;
+  }
+};
+
+DG_FN void block_add(Vector* address, const Vector& value) {
+#pragma unroll
+  for (int j = 0; j < 16; ++j) {
+    if (value.units[j]) atomicAdd(&address->units[j], value.units[j]);
+  }
+}
+
+DG_FN void grid_add(Vector* address, const Vector& value) { block_add(address, value); }
+
+// A value in each lane. Lane i may read only [i].
+template <int kCount>
+struct PerLane {
+  uint32_t own;
+  DG_FN uint32_t operator[](int) const { return own; }
+};
+
 struct Warp {
   DG_FN int lane() const { return threadIdx.x % kLanes; }
 
@@ -58,10 +100,15 @@ struct Warp {
     if (bits >> lane() & 1) body(lane());
   }
 
-  // The sum of value(i) over the set bits i.
-  template <class Value>
-  DG_FN uint32_t sum(uint32_t bits, Value value) const {
-    uint32_t total = bits >> lane() & 1 ? value(lane()) : 0;
+  // Keeps value(i) in lane i, for i < kCount.
+  template <int kCount, class Value>
+  DG_FN PerLane<kCount> map(Value value) const {
+    return {lane() < kCount ? static_cast<uint32_t>(value(lane())) : 0};
+  }
+
+  template <int kCount>
+  DG_FN uint32_t sum(PerLane<kCount> values) const {
+    uint32_t total = values.own;
     for (int step = kLanes / 2; step > 0; step /= 2) {
       total += __shfl_xor_sync(kAllLanes, total, step);
     }

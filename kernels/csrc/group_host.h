@@ -47,8 +47,10 @@ inline int32_t block_compare_swap(int32_t* address, int32_t expected, int32_t va
   return old;
 }
 
-inline void grid_add(int32_t* address, int32_t value) { *address += value; }
-inline void grid_add(int64_t* address, int64_t value) { *address += value; }
+template <class T, class Value>
+inline void grid_add(T* address, const Value& value) {
+  *address = *address + value;
+}
 
 inline uint32_t equal_pairs16(const int32_t* a, const int32_t* b) {
 #if defined(__AVX512F__)
@@ -66,6 +68,33 @@ inline uint32_t equal_pairs16(const int32_t* a, const int32_t* b) {
   return bits;
 #endif
 }
+
+struct Vector {
+  typedef int32_t Units __attribute__((vector_size(64), aligned(16)));
+  Units units;
+
+  template <class Unit>
+  static Vector of(Unit unit) {
+    Vector result;
+    for (int j = 0; j < 16; ++j) result.units[j] = unit(j);
+    return result;
+  }
+  Vector operator+(const Vector& other) const { return {units + other.units}; }
+  Vector max(const Vector& other) const { return {units > other.units ? units : other.units}; }
+  int32_t alternating_sum() const {
+    typedef int32_t Quarter __attribute__((vector_size(16)));
+    Quarter quarters[4];
+    memcpy(quarters, &units, sizeof units);
+    const Quarter sum = (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
+    return (sum[0] + sum[2]) - (sum[1] + sum[3]);
+  }
+};
+
+template <int kCount>
+struct PerLane {
+  uint32_t values[kCount];
+  uint32_t operator[](int i) const { return values[i]; }
+};
 
 struct Warp {
   template <class Test>
@@ -97,10 +126,19 @@ struct Warp {
     for (; bits; bits &= bits - 1) body(lowest_bit(bits));
   }
 
-  template <class Value>
-  uint32_t sum(uint32_t bits, Value value) const {
+  template <int kCount, class Value>
+  PerLane<kCount> map(Value value) const {
+    PerLane<kCount> result;
+#pragma omp simd
+    for (int i = 0; i < kCount; ++i) result.values[i] = value(i);
+    return result;
+  }
+
+  template <int kCount>
+  uint32_t sum(const PerLane<kCount>& lanes) const {
     uint32_t total = 0;
-    for_each_bit(bits, [&](int i) { total += value(i); });
+#pragma omp simd reduction(+ : total)
+    for (int i = 0; i < kCount; ++i) total += lanes[i];
     return total;
   }
 
@@ -182,7 +220,7 @@ struct HostBlock {
 // Blocks are spread over torch's threads, unless the kernel says that they share writes.
 template <class Shared, class Run>
 void run_blocks(int blocks, Run run) {
-  const auto run_block = [&](int index) {
+  const auto run_block = [&](int index) __attribute__((flatten, noinline)) {
     Shared shared;
     run(HostBlock{index, blocks}, shared);
   };

@@ -31,25 +31,26 @@ struct HistoryKey {
   int32_t tag;  // Never 0, which marks a free way.
 };
 
-// Calls found(level, key) for every level. back(k) is the k-th token from the context's end.
+DG_FN int32_t* history_set(const HistoryTable& table, uint32_t set) {
+  return table.sets + static_cast<int64_t>(set) * 2 * kWays;
+}
+
+// Calls found(level, key) for the first levels. back(k) is the k-th token from the context's end.
 template <class Back, class Found>
-DG_FN void for_each_history_key(const HistoryTable& table, uint64_t salt, Back back, Found found) {
+DG_FN void for_each_history_key(const HistoryTable& table, uint64_t salt, int levels, Back back,
+                                Found found) {
   uint64_t state = salt;
-#pragma unroll
-  for (int level = 0; level < kHistoryLevels; ++level) {
-#pragma unroll
+  for (int level = 0; level < levels; ++level) {
     for (int k = level ? history_order(level - 1) + 1 : 1; k <= history_order(level); ++k) {
       state = (state + static_cast<uint32_t>(back(k)) + 1) * 0x9e3779b97f4a7c15ull;
     }
     uint64_t hash = (state ^ state >> 32) * 0xd6e8feb86659fd93ull;
     hash ^= hash >> 32;
-    found(level, HistoryKey{static_cast<uint32_t>((hash >> 32) * table.set_count >> 32),
-                            static_cast<int32_t>(hash | 1)});
+    const uint32_t set = static_cast<uint32_t>((hash >> 32) * table.set_count >> 32);
+    prefetch(history_set(table, set));
+    prefetch(history_set(table, set) + kWays);
+    found(level, HistoryKey{set, static_cast<int32_t>(hash | 1)});
   }
-}
-
-DG_FN int32_t* history_set(const HistoryTable& table, uint32_t set) {
-  return table.sets + static_cast<int64_t>(set) * 2 * kWays;
 }
 
 // Counts one more `token` after the key's context. The caller has the set to itself.
@@ -94,57 +95,51 @@ DG_FN void count_in_history(const HistoryTable& table, HistoryKey key, int32_t t
 struct HistorySource {
   HistoryKey keys[kHistoryLevels];
   uint32_t ways[kHistoryLevels];  // A bit for each way that holds the level's context.
-  uint32_t totals[kHistoryLevels];
-  int32_t hits[kHistoryHits];  // The levels that vote, deepest first.
-  int32_t hit_count;
+  uint32_t totals[kHistoryHits];
+  uint32_t matched;  // The deepest level found, plus one.
 
-  DG_FN void aim(const HistoryTable& table, uint64_t salt, const int32_t* tail) {
-    for_each_history_key(
-        table, salt, [&](int k) { return tail[kTail - k]; },
-        [&](int level, HistoryKey key) {
-          keys[level] = key;
-          prefetch(history_set(table, key.set));
-          prefetch(history_set(table, key.set) + kWays);
-        });
+  // The deepest levels vote: hit k is level `matched - 1 - k`.
+  DG_FN int hit_count() const { return lesser<int>(matched, kHistoryHits); }
+  DG_FN int level_of(int hit) const { return matched - 1 - hit; }
+
+  // One more token can take a match at most one level deeper.
+  DG_FN int levels_for_children() const { return lesser<int>(greater(matched, 1u) + 1, kHistoryLevels); }
+
+  DG_FN void aim(const HistoryTable& table, uint64_t salt, const int32_t* tail, int levels) {
+    matched = 0;
+    for_each_history_key(table, salt, levels, [&](int k) { return tail[kTail - k]; },
+                         [&](int level, HistoryKey key) { keys[level] = key; });
   }
 
   template <class Block>
-  DG_FN void find(const Block& block, const HistoryTable& table, uint64_t salt) {
-    block.for_each_warp(kHistoryLevels, [&](const Warp& warp, int level) {
-      const int32_t* set = history_set(table, keys[level].set);
-      const uint32_t found = salt ? warp.equal_bits(set, kWays, keys[level].tag) : 0;
-      const uint32_t total = warp.sum(
-          found, [&](int way) { return static_cast<uint32_t>(set[kWays + way]) >> kTokenBits; });
-      warp.once([&] { ways[level] = found, totals[level] = total; });
+  DG_FN void find(const Block& block, const HistoryTable& table, int levels) {
+    block.for_each_warp(levels, [&](const Warp& warp, int level) {
+      const uint32_t found = warp.equal_bits(history_set(table, keys[level].set), kWays, keys[level].tag);
+      warp.once([&] {
+        ways[level] = found;
+        block_max(&matched, found ? level + 1 : 0);
+      });
     });
   }
 
-  // A level with no more occurrences than the one above it has nothing to add.
-  DG_FN void choose_hits() {
-    int count = 0;
-    uint32_t above = 0;
-    for (int level = kHistoryLevels - 1; level >= 0 && count < kHistoryHits; --level) {
-#ifdef X_NODEDUP
-      if (totals[level]) hits[count++] = level;
-#else
-      if (totals[level] && totals[level] != above) hits[count++] = level;
-#endif
-      above = totals[level];
-    }
-    hit_count = count;
-  }
-
   template <class Block>
-  DG_FN void vote(const Block& block, const DrafterState& state, Candidates& candidates) const {
-    block.for_each_warp(hit_count, [&](const Warp& warp, int hit) {
-      const int level = hits[hit], latest = lowest_bit(ways[level]);
+  DG_FN void vote(const Block& block, const DrafterState& state, Candidates& candidates) {
+    block.for_each_warp(hit_count(), [&](const Warp& warp, int hit) {
+      const int level = level_of(hit);
+      const uint32_t found = ways[level], latest = found & -found;
       const int32_t* words = history_set(state.history, keys[level].set) + kWays;
-      const float scale = inverse(totals[level]);
-      warp.for_each_bit(ways[level], [&](int way) {
-        const uint32_t word = words[way];
-        if (!is_token(state, word & kTokenMask)) return;
-        const uint32_t code = share_code(word >> kTokenBits, scale) + (way == latest) * kShareCodes;
-        block_or(&candidates.vote(word & kTokenMask).history, code << 8 * hit);
+      const auto counts = warp.map<kWays>([&](int way) {
+        return (found >> way & 1) * (static_cast<uint32_t>(words[way]) >> kTokenBits);
+      });
+      const uint32_t total = warp.sum(counts);
+      const float scale = inverse(total);
+      const auto shares = warp.map<kWays>([&](int way) { return share_code(counts[way], scale); });
+      warp.once([&] { totals[hit] = total; });
+      warp.for_each_bit(found, [&](int way) {
+        const int32_t token = words[way] & kTokenMask;
+        if (!is_token(state, token)) return;
+        const uint32_t code = shares[way] + (latest >> way & 1) * kShareCodes;
+        block_or(&candidates.vote(token).history, code << 8 * hit);
       });
     });
   }

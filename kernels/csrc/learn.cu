@@ -35,8 +35,7 @@ struct LearnShared {
 };
 
 DG_FN void add_gradient(const Lessons& lessons, int feature, const Hidden& gradient) {
-  int32_t* row = lessons.gradients + feature * kHidden;
-  for (int j = 0; j < kHidden; ++j) grid_add(&row[j], gradient.units[j]);
+  grid_add(reinterpret_cast<Hidden*>(lessons.gradients) + feature, gradient);
   grid_add(&lessons.touched[feature], 1);
 }
 
@@ -91,12 +90,9 @@ DG_FN void learn(const Block& block, const LearnArgs& args, LearnShared& shared)
   block.for_each(predictor.candidates.count, [&](int i) {
     const float error = (predictor.token(i) == truth) - static_cast<float>(predictor.odds[i]) * to_prob;
     if (!predictor.odds[i] || (error < 0 && error > -X_SKIP)) return;
-    const Hidden hidden = predictor.hidden(query, i);
-    Hidden gradient;
-    for (int j = 0; j < kHidden; ++j) {
-      gradient.units[j] = hidden.slope(j) * static_cast<int32_t>(error * weight);
-    }
-    for (int j = 0; j < kHidden; ++j) block_add(&shared.position_gradient.units[j], gradient.units[j]);
+    const Hidden gradient =
+        gradient_of(predictor.hidden(query, i), static_cast<int32_t>(error * weight));
+    block_add(&shared.position_gradient, gradient);
     predictor.for_each_feature(query, i, [&](int row) { add_gradient(args.lessons, row, gradient); });
   });
   try_corpora(block, args, predictor.corpora, truth);

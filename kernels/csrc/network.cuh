@@ -10,30 +10,22 @@
 
 namespace dg {
 
-#ifndef X_HIDDEN
-#define X_HIDDEN 16
-#endif
 // Mirrored in kernels/drafter_state.py.
 constexpr int kFeatures = 4096;
-constexpr int kHidden = X_HIDDEN;
+constexpr int kHidden = 16;
 constexpr int kWeightBits = 16;
 
-struct alignas(16) Hidden {
-  int32_t units[kHidden];
+using Hidden = Vector;
+static_assert(sizeof(Hidden) == kHidden * sizeof(int32_t), "a row is one vector");
 
-  DG_FN void add(const Hidden& row) {
-    for (int j = 0; j < kHidden; ++j) units[j] += row.units[j];
-  }
+DG_FN int32_t score_of(const Hidden& hidden) {
+  return hidden.max(Hidden::of([](int j) { return j ? 0 : -0x7fffffff; })).alternating_sum();
+}
 
-  // The score's derivative by unit j.
-  DG_FN int32_t slope(int j) const { return j == 0 || units[j] > 0 ? (j % 2 ? -1 : 1) : 0; }
-
-  DG_FN int32_t score() const {
-    int32_t sum = lesser(units[0], 0);
-    for (int j = 0; j < kHidden; ++j) sum += greater(units[j], 0) * (j % 2 ? -1 : 1);
-    return sum;
-  }
-};
+// The score's derivative by each unit, times `error`.
+DG_FN Hidden gradient_of(const Hidden& hidden, int32_t error) {
+  return Hidden::of([&](int j) { return (j == 0) | (hidden.units[j] > 0) ? (j % 2 ? -error : error) : 0; });
+}
 
 DG_FN const Hidden& weight_row(const int32_t* weights, int feature) {
   return reinterpret_cast<const Hidden*>(weights)[feature];

@@ -73,12 +73,14 @@ struct Predictor {
   // Fills `candidates` and `odds` for the token after `tail`, which ends `depth` tokens beyond the
   // context. Returns what turns odds into probabilities. Begins and ends with a barrier.
   template <class Block>
-  DG_FN float predict(const Block& block, const Query& query, int depth, Hint hint) {
+  DG_FN float predict(const Block& block, const Query& query, int depth, Hint hint,
+                      int history_levels = kHistoryLevels) {
     const DrafterState& state = query.state;
+    if (!query.salt) history_levels = 0;
     block.sync();
     block.once([&] {
       candidates.count = 0;
-      history.aim(state.history, query.salt, tail);
+      history.aim(state.history, query.salt, tail, history_levels);
       corpora.reset();
     });
     context.find(block, query.context, tail);
@@ -86,11 +88,10 @@ struct Predictor {
 
     corpora.find(block, state.corpora, tail);
     context.vote(block, state, query.context, tail, depth, candidates);
-    history.find(block, state.history, query.salt);
+    history.find(block, state.history, history_levels);
     block.sync();
 
     block.once([&] {
-      history.choose_hits();
       if (hint.forced >= 0) block_or(&candidates.vote(hint.forced).forced, 1);
     });
     corpora.choose_pool(block);
@@ -103,7 +104,7 @@ struct Predictor {
     block.once([&] {
       Hidden sum = {};
       for_each_position_feature(query, depth, hint,
-                                [&](int row) { sum.add(weight_row(state.weights, row)); });
+                                [&](int row) { sum = sum + weight_row(state.weights, row); });
       position_sum = sum;
       for (int c = 0; c < kClasses; ++c) class_scales[c] = inverse(context.occurrences >> 8 * c & 255);
       for (int hit = 0; hit < kCorpusHits; ++hit) corpus_scales[hit] = inverse(corpora.totals[hit]);
@@ -111,7 +112,7 @@ struct Predictor {
     block.sync();
 
     // Thread i writes and reads odds[i] alone, so these need no barrier between them.
-    block.for_each(candidates.count, [&](int i) { odds[i] = hidden(query, i).score(); });
+    block.for_each(candidates.count, [&](int i) { odds[i] = score_of(hidden(query, i)); });
     block.for_each(candidates.count, [&](int i) { odds[i] = odds_of(odds[i]); });
     block.for_each(hint.mask ? candidates.count : 0, [&](int i) {
       if (!hint.allows(token(i))) odds[i] = 0;
@@ -122,7 +123,7 @@ struct Predictor {
 
   DG_FN Hidden hidden(const Query& query, int i) const {
     Hidden sum = position_sum;
-    for_each_feature(query, i, [&](int row) { sum.add(weight_row(query.state.weights, row)); });
+    for_each_feature(query, i, [&](int row) { sum = sum + weight_row(query.state.weights, row); });
     return sum;
   }
 
@@ -144,8 +145,8 @@ struct Predictor {
         use(kOccurrences + c * kShareCodes + share_code(count, class_scales[c]));
       }
     }
-    for (int hit = 0; hit < history.hit_count; ++hit) {
-      use(kHistoryShare + history.hits[hit] * 2 * kShareCodes + (evidence.history >> 8 * hit & 255));
+    for (int hit = 0; hit < history.hit_count(); ++hit) {
+      use(kHistoryShare + history.level_of(hit) * 2 * kShareCodes + (evidence.history >> 8 * hit & 255));
     }
     if (evidence.best_corpus) {
       for (int hit = 0; hit < kCorpusHits && hit <= corpora.depth(); ++hit) {
@@ -162,10 +163,10 @@ struct Predictor {
     const Occurrence best = {context.best_occurrence};
     use(kLongestMatch + (context.occurrences ? 1 + length_bucket(best.length()) : 0) * 8 +
         log_bucket(context.occurrences & 255, 7));
-    for (int hit = 0; hit < history.hit_count; ++hit) {
-      const int level = history.hits[hit];
-      const int variety = log_bucket(popcount(history.ways[level]), 6) - 1;
-      const int size = (log_bucket(history.totals[level], 14) + 1) / 2;
+    for (int hit = 0; hit < history.hit_count(); ++hit) {
+      const int level = history.level_of(hit);
+      const int variety = log_bucket(popcount(history.ways[level]), 5);
+      const int size = (log_bucket(history.totals[hit], 14) + 1) / 2;
       use(kHistoryShape + ((hit == 0) * kHistoryLevels + level) * kShapes + variety * 8 + size);
     }
     if (corpora.pooled_count) {
@@ -183,7 +184,7 @@ struct Predictor {
     if (evidence.forced) return kFromGrammar;
     const int own = evidence.occurrences ? Occurrence{evidence.best_occurrence}.length() : -1;
     const int shared =
-        evidence.history ? history_order(history.hits[lowest_bit(evidence.history) / 8]) : -1;
+        evidence.history ? history_order(history.level_of(lowest_bit(evidence.history) / 8)) : -1;
     const int named = evidence.best_corpus ? order_at(evidence.best_corpus >> 24) : -1;
     if (named > greater(own, shared)) return kFromCorpus + (evidence.best_corpus & 255);
     return shared > own ? kFromHistory : kFromContext;

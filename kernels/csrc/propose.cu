@@ -22,6 +22,7 @@ struct ProposeShared {
   Draft tree[kMaxNodes];
   int32_t depths[kMaxNodes];
   int32_t hint_nodes[kMaxNodes];
+  int32_t history_levels[kMaxNodes];  // Those that a node's children can match.
   Draft frontier[kMaxNodes];  // The best nodes not yet in the tree, in falling order.
   Draft contenders[kMaxNodes + Candidates::kCapacity];
   int32_t contender_count;
@@ -88,11 +89,12 @@ DG_FN int grow(const Block& block, const ProposeArgs& args, ProposeShared& share
   shared.predictor.begin(block, query, slot);
 
   int hint_node = hints.size ? hints.reach(block, args.hints.lengths[slot], context) : -1;
-  int waiting = 0;
+  int history_levels = kHistoryLevels, waiting = 0;
   for (int node = 0;; ++node) {
     block.once([&] { shared.hint_nodes[node] = hint_node, shared.contender_count = 0; });
     const float to_prob = shared.predictor.predict(block, query, shared.depths[node],
-                                                   Hint::at(state, args.hints, hints, hint_node));
+                                                   Hint::at(state, args.hints, hints, hint_node), history_levels);
+    block.once([&] { shared.history_levels[node] = shared.predictor.history.levels_for_children(); });
     const float scale = to_prob * discount * shared.tree[node].prob();
     const int size = node + 1, room = args.chain ? 1 : limit - size;
     waiting = merge_children(block, shared, node, scale, waiting, room) - 1;
@@ -106,6 +108,7 @@ DG_FN int grow(const Block& block, const ProposeArgs& args, ProposeShared& share
     block.sync();
     if (size + 1 == limit) return limit;
     hint_node = hints.child(block, shared.hint_nodes[best.parent()], best.token());
+    history_levels = shared.history_levels[best.parent()];
     follow_path(block, shared, size);
   }
 }

@@ -43,12 +43,8 @@ DG_FN void remember_tokens(const Block& block, const RememberArgs& args, Remembe
     const int position = span.begin + static_cast<int>(first + i - shared.firsts[row]);
     shared.tokens[i] = context.tokens[position];
     for_each_history_key(
-        args.history, span.salt, [&](int back) { return context.before(position, back); },
-        [&](int level, HistoryKey key) {
-          shared.keys[i * kHistoryLevels + level] = key;
-          prefetch(history_set(args.history, key.set));
-          prefetch(history_set(args.history, key.set) + kWays);
-        });
+        args.history, span.salt, kHistoryLevels, [&](int back) { return context.before(position, back); },
+        [&](int level, HistoryKey key) { shared.keys[i * kHistoryLevels + level] = key; });
     if (block.index() == 0) {
       int64_t* entry = args.log + 2 * ((logged + first + i) % args.log_capacity);
       entry[0] = static_cast<int64_t>(span.serial) << 32 | shared.tokens[i];
