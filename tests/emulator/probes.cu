@@ -13,6 +13,7 @@ struct ProbeArgs {
 struct ProbeShared {
   static constexpr bool kSpreadOverThreads = false;
   int32_t words[64];
+  Vector vector;
   uint32_t bits;
   uint32_t largest;
 };
@@ -78,7 +79,8 @@ DG_FN void groups(const Block& block, const ProbeArgs& args, ProbeShared&) {
   block.for_each_warp(pieces, [&](const Warp& warp, int piece) {
     const int32_t* values = args.values + piece * kLanes;
     const uint32_t odd = warp.ballot(kLanes, [&](int i) { return values[i] % 2; });
-    const uint32_t sum = warp.sum(odd, [&](int i) { return values[i]; });
+    const auto kept = warp.map<kLanes>([&](int i) { return odd >> i & 1 ? values[i] : 0; });
+    const uint32_t sum = warp.sum(kept);
     warp.once([&] { args.out[piece] = sum; });
   });
   const auto key = [&](int i) { return static_cast<uint32_t>(args.values[i] % 111); };
@@ -86,6 +88,19 @@ DG_FN void groups(const Block& block, const ProbeArgs& args, ProbeShared&) {
     int64_t& hash = args.out[pieces + key(i)];
     hash = (3 * hash + i) % 1000003;
   });
+}
+
+// Sums the values in rows of 16, each raised to at least `option`. out: the alternating sum.
+template <class Block>
+DG_FN void vectors(const Block& block, const ProbeArgs& args, ProbeShared& shared) {
+  block.once([&] { shared.vector = Vector::of([](int) { return 0; }); });
+  block.sync();
+  block.for_each(args.count / 16, [&](int row) {
+    const Vector values = Vector::of([&](int j) { return args.values[16 * row + j]; });
+    block_add(&shared.vector, values.max(Vector::of([&](int) { return args.option; })));
+  });
+  block.sync();
+  block.once([&] { *args.out = (shared.vector + shared.vector).alternating_sum() / 2; });
 }
 
 // Follows `count` links from values[0], with a barrier after each.
@@ -126,5 +141,6 @@ DG_KERNEL(reductions, ProbeArgs, ProbeShared, 96)
 DG_KERNEL(searches, ProbeArgs, ProbeShared, 96)
 DG_KERNEL(atomics, ProbeArgs, ProbeShared, 96)
 DG_KERNEL(groups, ProbeArgs, ProbeShared, 96)
+DG_KERNEL(vectors, ProbeArgs, ProbeShared, 96)
 DG_KERNEL(chase, ProbeArgs, ProbeShared, 64)
 DG_KERNEL(faulty, ProbeArgs, ProbeShared, 96)

@@ -4,6 +4,9 @@ import contextlib
 import functools
 import itertools
 import operator
+import os
+import platform
+from unittest import mock
 
 import pytest
 import torch
@@ -15,10 +18,13 @@ from tests.emulator import SANITIZERS, EmulatedModule, Emulator
 from tests.emulator.probes import copy_sources, run_probe
 
 COUNTS = (0, 1, 3, 16, 31, 32, 33, 96, 97, 1537, 1989)
+HOST_FLAGS = {"host": ""}
+if platform.machine() == "x86_64":
+    HOST_FLAGS |= {"host without AVX-512": "-mno-avx512f", "host without AVX2": "-mno-avx2"}
 
 
 @pytest.fixture(
-    scope="module", params=["host", *SANITIZERS, pytest.param("cuda", marks=pytest.mark.cuda)]
+    scope="module", params=[*HOST_FLAGS, *SANITIZERS, pytest.param("cuda", marks=pytest.mark.cuda)]
 )
 def build(request, tmp_path_factory):
     """The device, and `run_probe` for one build."""
@@ -28,8 +34,11 @@ def build(request, tmp_path_factory):
         if request.param in SANITIZERS:
             emulator = stack.enter_context(contextlib.closing(Emulator(request.param)))
             module = EmulatedModule(emulator, source)
+        elif request.param in HOST_FLAGS:
+            with mock.patch.dict(os.environ, DRAFTGRAM_CXXFLAGS=HOST_FLAGS[request.param]):
+                module = HostModule(source)
         else:
-            module = HostModule(source) if request.param == "host" else CudaModule(source, device)
+            module = CudaModule(source, device)
         yield device, functools.partial(run_probe, source, module)
 
 
@@ -74,6 +83,13 @@ def test_warp_sums_and_ordered_work_by_key(build):
     for i, value in enumerate(values.tolist()):
         hashes[value % 111] = (3 * hashes[value % 111] + i) % 1000003
     assert run("groups", values, 30 + 111) == (pieces * (pieces % 2)).sum(1).tolist() + hashes
+
+
+def test_vector_arithmetic(build):
+    device, run = build
+    values = random_values(111 * 16, 5000, device) - 2500
+    raised = values.clamp(min=-99)
+    assert run("vectors", values, 1, option=-99) == [(raised[::2] - raised[1::2]).sum().item()]
 
 
 def test_an_empty_grid_runs_nothing(build):
