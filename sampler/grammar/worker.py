@@ -1,4 +1,4 @@
-"""The processes that try grammars out. Run as a program, this is the nursery that forks the workers.
+"""The processes that try grammars out. As a program, this is the nursery that forks them.
 
 Only a process can be stopped in the middle of native code, and importing xgrammar takes seconds.
 So the nursery, a fresh interpreter with no threads and no GPU, imports it once, and a worker

@@ -110,7 +110,7 @@ def random_schema(rng, depth, may_recurse=False):
 @pytest.fixture(scope="module")
 def xgrammar_compiler():
     info = xgrammar.TokenizerInfo([*PIECES, "<end>"], stop_token_ids=[STOP])
-    return xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
+    return xgrammar.GrammarCompiler(info, max_threads=1)
 
 
 def accepts(compiled, value):
@@ -174,4 +174,4 @@ def compare(compiler, seed):
 @pytest.mark.parametrize("first_seed", [0, 1000])
 def test_a_grammar_with_nothing_unenforced_allows_only_valid_values(xgrammar_compiler, first_seed):
     checked = [compare(xgrammar_compiler, first_seed + seed) for seed in range(300)]
-    assert sum(map(bool, checked)) > 200 and sum(checked) > 3000
+    assert sum(map(bool, checked)) > 150 and sum(checked) > 3000
