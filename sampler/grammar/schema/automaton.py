@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 END = 0x110000
 MAX_STATES = 6000
@@ -64,7 +64,7 @@ class Dfa:
             return None if left == self.dead or right == other.dead else (left, right)
 
         return explore(
-            (0, 0),
+            cast("tuple[int, int] | None", (0, 0)),
             lambda pair: [c for c, _ in self.rows[pair[0]] + other.rows[pair[1]]] if pair else [],
             step,
             lambda pair: pair is not None and self.accepting[pair[0]] and other.accepting[pair[1]],
@@ -150,10 +150,14 @@ def any_of(texts: Iterable[str]) -> Dfa:
     for word in words:
         for length, character in enumerate(word):
             following.setdefault(word[:length], set()).add(ord(character))
+
+    def step(prefix: str | None, character: int) -> str | None:
+        return f"{prefix}{chr(character)}" if character in following.get(prefix, ()) else None
+
     return explore(
-        "",
+        cast("str | None", ""),
         lambda prefix: [c + after for c in following.get(prefix, ()) for after in (0, 1)],
-        lambda prefix, c: f"{prefix}{chr(c)}" if c in following.get(prefix, ()) else None,
+        step,
         lambda prefix: prefix in words,
         sum(map(len, words)) + 2,
     )

@@ -120,7 +120,8 @@ def one_of_values(values: list[Any], pointer: str) -> Fact:
         sized = Fact(Kind.SIZE, Size(name, size, size), pointer)
         return node_of(Fact(Kind.TYPE, {name}), sized, *facts)
 
-    scalars, containers = {}, []
+    scalars: dict[Scalar, None] = {}
+    containers = []
     for value in values:
         if isinstance(value, list):
             items = Fact(Kind.ITEMS, Items([exactly(item) for item in value], None))

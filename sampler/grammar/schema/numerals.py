@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from draftgram.sampler.grammar.schema.automaton import NOTHING, Dfa, explore
 from draftgram.sampler.grammar.schema.patterns import search_language
@@ -115,4 +115,4 @@ def multiples_of(divisor: float) -> Dfa:
     def accepts(state: tuple[int, int] | None) -> bool:
         return state is not None and state[0] * 10 ** (places - max(state[1], 0)) % modulus == 0
 
-    return explore((0, -1), lambda _: _CUTS, step, accepts)
+    return explore(cast("tuple[int, int] | None", (0, -1)), lambda _: _CUTS, step, accepts)

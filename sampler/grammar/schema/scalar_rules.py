@@ -125,7 +125,7 @@ class ScalarRules:
         if run.high is not None and run.low > run.high:
             return self._rules.shared()
         if not raw or run.high == 0:
-            return self._rules.shared(*([] if run.low else [[_QUOTE, _QUOTE]]))
+            return self._rules.shared() if run.low else self._rules.shared([_QUOTE, _QUOTE])
         body: list[Symbol] = [_QUOTE, character_class(raw, negated_form=True)]
         body.append(repeat(run.low, run.high))
         alternatives = [[*body, _QUOTE]]

@@ -88,17 +88,29 @@ def _read_json(path: Path) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         for key, value in pairs:
-            if merged.setdefault(key, value) != value:
+            if key in merged and merged[key] != value:
                 raise InputError(f"{path}: an object has the key {key!r} twice")
+            merged[key] = value
         return merged
 
     try:
         return json.loads(_read_text(path), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         place = f"{path}, line {error.lineno}, column {error.colno}"
-        raise InputError(f"{place}: not JSON: {error.msg}") from None
+        raise InputError(f"{place}: not JSON: {_cause(error)}") from None
     except RecursionError:
         raise InputError(f"{path} nests too deeply") from None
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith("```"):
+        return "remove the Markdown fence"
+    if after.startswith(("//", "/*", "#")):
+        return "remove the comment"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "remove the trailing comma"
+    return error.msg
 
 
 def _load_model(name: str) -> Any:
