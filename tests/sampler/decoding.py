@@ -87,6 +87,21 @@ def make_sampler(way, max_requests=4, max_nodes=8, **options):
     return kind(VOCAB, max_requests, max_nodes, toy_tokenizer(), device, seed=0, **options)
 
 
+def greedy(name, **options):
+    return dg.SamplingParams(temperature=0, grammar=d.grammar(name), **options)
+
+
+def started(way, *params, **options):
+    sampler = d.make_sampler(way, **options)
+    for slot, each in enumerate(params):
+        sampler.add_request(slot, d.PROMPT, each)
+    return sampler
+
+
+def letters(text):
+    return [d.encode(character)[0] for character in text]
+
+
 def ints(sampler, values):
     return torch.tensor(values, dtype=torch.int32, device=sampler.device)
 
