@@ -88,18 +88,18 @@ def make_sampler(way, max_requests=4, max_nodes=8, **options):
 
 
 def greedy(name, **options):
-    return dg.SamplingParams(temperature=0, grammar=d.grammar(name), **options)
+    return dg.SamplingParams(temperature=0, grammar=grammar(name), **options)
 
 
 def started(way, *params, **options):
-    sampler = d.make_sampler(way, **options)
+    sampler = make_sampler(way, **options)
     for slot, each in enumerate(params):
-        sampler.add_request(slot, d.PROMPT, each)
+        sampler.add_request(slot, PROMPT, each)
     return sampler
 
 
 def letters(text):
-    return [d.encode(character)[0] for character in text]
+    return [encode(character)[0] for character in text]
 
 
 def ints(sampler, values):
