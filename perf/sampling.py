@@ -156,7 +156,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     large = [1, 32, 256] if cuda else [1, 32]
     for batch in large:
         for dtype in dtypes:
-            for allowed in (0.001, 0.95) if quick else (0.001, 0.5, 0.95, 1.0):
+            for allowed in (0.001, 0.95) if quick else (0.001, 0.5, 0.95, 0.999, 1.0):
                 yield bitmask_case(device, batch, allowed, dtype)
     for option in ("top-p", "top-k+top-p") if quick else OPTIONS:
         for shape in ("peaked", "flat") if "top" in option else ("peaked",):

@@ -1,9 +1,6 @@
 // Applies token bitmasks in place, on the host.
 #include "ffi.h"
-
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
+#include "sample_lanes.h"
 
 namespace dg {
 
@@ -29,19 +26,12 @@ constexpr int64_t kParallelLogits = 1 << 19;
 template <class Bits>
 inline void fill_word(Bits* logits, uint32_t banned, Bits fill) {
 #if defined(__AVX512BW__)
-  // A blend and a whole store: masked stores are slow on some processors.
-  for (int first = 0; first < 32; first += 64 / sizeof(Bits)) {
-    const __m512i old = _mm512_loadu_si512(logits + first);
-    _mm512_storeu_si512(logits + first,
-                        sizeof(Bits) == 4 ? _mm512_mask_set1_epi32(old, banned >> first, fill)
-                                          : _mm512_mask_set1_epi16(old, banned, fill));
-  }
+  if (sizeof(Bits) == 2) return _mm512_mask_storeu_epi16(logits, banned, _mm512_set1_epi16(fill));
+  _mm512_mask_storeu_epi32(logits, banned, _mm512_set1_epi32(fill));
+  _mm512_mask_storeu_epi32(logits + 16, banned >> 16, _mm512_set1_epi32(fill));
 #else
-#if defined(__AVX2__)
-  constexpr int kBytes = 32;
-#else
-  constexpr int kBytes = 16;
-#endif
+  // At most 16 logits, since a lane must hold its own bit.
+  constexpr int kBytes = kLanes < 8 ? 16 : 32;
   constexpr int kCount = kBytes / sizeof(Bits);
   typedef Bits Vector __attribute__((vector_size(kBytes)));
   Vector lane_bits;
@@ -61,16 +51,24 @@ void mask_row(const BitmaskArgs& args, int64_t row) {
   const uint32_t* mask = args.bitmask + row * args.bitmask_stride;
   const Bits fill = Bits(args.fill);
   const int64_t width = args.width, covered = lesser(width, 32 * args.words);
-  int64_t word = 0;
-  // Skips by eight words, which a branch predictor can follow where it cannot follow single ones.
-  for (; word + 8 <= covered / 32; word += 8) {
-    uint64_t pairs[4];
-    memcpy(pairs, mask + word, sizeof pairs);
-    if (!~(pairs[0] & pairs[1] & pairs[2] & pairs[3])) continue;
-    for (int64_t i = word; i < word + 8; ++i) fill_word(logits + 32 * i, ~mask[i], fill);
+  const int64_t whole = covered / 32;
+  // Visits only the words that ban something, with one unpredictable branch for 64 of them.
+  for (int64_t first = 0; first < whole; first += 64) {
+    uint64_t banning = 0;
+    if (first + 64 <= whole) {
+      for (int i = 0; i < 64; i += kLanes) {
+        banning |= uint64_t(true_lanes(load<Ints>(mask + first + i) != -1)) << i;
+      }
+    } else {
+      for (int i = 0; first + i < whole; ++i) banning |= uint64_t(mask[first + i] != ~0u) << i;
+    }
+    for (; banning; banning &= banning - 1) {
+      const int64_t word = first + __builtin_ctzll(banning);
+      fill_word(logits + 32 * word, ~mask[word], fill);
+    }
   }
-  for (int64_t id = 32 * word; id < covered; ++id) {
-    logits[id] = mask[id / 32] >> id % 32 & 1 ? logits[id] : fill;
+  for (int64_t id = 32 * whole; id < covered; ++id) {
+    if (!(mask[id / 32] >> id % 32 & 1)) logits[id] = fill;
   }
   for (int64_t id = covered; id < width; ++id) logits[id] = fill;
 }

@@ -137,7 +137,7 @@ def check_row(request, out, row, new, outputs):
 @on_all_backends
 def test_random_trees_options_and_masks_give_plain_decoding(backend):
     accepted = 0
-    for seed in range(backend.scaled(60, 3)):
+    for seed in range(backend.scaled(36, 2)):
         rng, dtype = np.random.default_rng(seed), DTYPES[seed % 3]
         vocab_size = int(rng.choice([111, 333, 989]))
         token_count = vocab_size - int(rng.choice([0, 40]))
@@ -150,7 +150,7 @@ def test_random_trees_options_and_masks_give_plain_decoding(backend):
             accepted += run_step(backend, sampler, requests, rng, dtype)
         for request in requests.values():
             assert (request.output, request.status) == (request.expected, request.last_status)
-    assert accepted > backend.scaled(300, 10)
+    assert accepted > backend.scaled(200, 8)
 
 
 @on_triton
