@@ -16,7 +16,7 @@ namespace dg {
 #define X_PER 16
 #endif
 #ifndef X_RECENT
-#define X_RECENT 512
+#define X_RECENT 255
 #endif
 #ifndef X_FREQ
 #define X_FREQ 8
@@ -24,7 +24,7 @@ namespace dg {
 constexpr int kNear = X_NEAR;
 constexpr int kAnchors = 16;
 constexpr int kPerClass = X_PER;  // Of each class, only the latest so many near occurrences vote.
-constexpr int kRecent = X_RECENT;   // Plain frequency is counted over this many tokens.
+constexpr int kRecent = 255;  // Frequencies are counted over so many of prompt and of response.
 constexpr int kFrequent = X_FREQ;
 constexpr int kContextVotes = 4 * kPerClass + kAnchors + kFrequent;
 
@@ -79,7 +79,7 @@ struct ContextSource {
   uint32_t equal[4][1 + kWords];
   uint32_t classes[kClasses][kWords];
   uint32_t anchors[kAnchors];                // length << 24 | position of the last matching token
-  uint32_t recent[(1 << kCounterBits) / 2];  // 16-bit counts by token hash.
+  uint32_t recent[(1 << kCounterBits) / 2];  // By token hash: a byte for prompt and response each.
   uint32_t frequent[kFrequent];              // count << kTokenBits | token
   uint32_t best_occurrence;
   uint32_t occurrences;
@@ -102,10 +102,14 @@ struct ContextSource {
     block.for_each(4, [&](int k) { equal[k][0] = 0; });
     block.sync();
 
-    const int count = lesser(context.length, kRecent);
-    const int32_t* latest = context.tokens + context.length - count;
-    block.for_each(count, [&](int i) {
-      block_add(&recent[counter(latest[i]) / 2], 1u << counter(latest[i]) % 2 * 16);
+    const int prompt_end = clamp(context.prompt_length, 0, context.length);
+    const auto for_each_recent = [&](auto body) {
+      block.for_each(lesser(prompt_end, kRecent), [&](int i) { body(context.tokens[prompt_end - 1 - i], 1u); });
+      block.for_each(lesser(context.length - prompt_end, kRecent),
+                     [&](int i) { body(context.tokens[context.length - 1 - i], 1u << 8); });
+    };
+    for_each_recent([&](int32_t token, uint32_t unit) {
+      block_add(&recent[counter(token) / 2], unit << counter(token) % 2 * 16);
     });
     block.for_each_equal(context.tokens, context.near_begin(), tail[kTail - 1], [&](int last) {
       const uint32_t length = leading_zeros(~context.agreement(last + 1, tail));
@@ -114,10 +118,9 @@ struct ContextSource {
     block.sync();
 
     // The commonest token of each hash stripe stands in for a top list.
-    block.for_each(count, [&](int i) {
-      if (!is_token(state, latest[i])) return;
-      block_max(&frequent[counter(latest[i]) % kFrequent],
-                recent_count(latest[i]) << kTokenBits | latest[i]);
+    for_each_recent([&](int32_t token, uint32_t) {
+      const uint32_t count = recent_count(token) % 256 + recent_count(token) / 256;
+      if (is_token(state, token)) block_max(&frequent[counter(token) % kFrequent], count << kTokenBits | token);
     });
   }
 

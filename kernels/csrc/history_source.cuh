@@ -14,14 +14,6 @@ namespace dg {
 constexpr int kWays = 16;
 constexpr int kHistoryLevels = 8;
 constexpr int kHistoryVotes = kHistoryHits * kWays;
-#ifndef X_PROT
-#define X_PROT 2
-#endif
-#ifndef X_MAXC
-#define X_MAXC 1023
-#endif
-constexpr int kProtectedWays = X_PROT;  // The latest entries, which have had no time to be counted again.
-constexpr uint32_t kHalvingCount = X_MAXC;
 
 // 0, 1, 2, 3, 4, 6, 10, 18
 DG_FN constexpr int history_order(int level) { return level <= 4 ? level : 2 + (1 << (level - 3)); }
@@ -51,45 +43,6 @@ DG_FN void for_each_history_key(const HistoryTable& table, uint64_t salt, int le
     prefetch(history_set(table, set) + kWays);
     found(level, HistoryKey{set, static_cast<int32_t>(hash | 1)});
   }
-}
-
-// Counts one more `token` after the key's context. The caller has the set to itself.
-DG_FN void count_in_history(const HistoryTable& table, HistoryKey key, int32_t token) {
-  struct alignas(16) Set {
-    int32_t tags[kWays];
-    uint32_t words[kWays];
-  };
-  Set& stored = *reinterpret_cast<Set*>(history_set(table, key.set));
-  const Set old = stored;
-
-  // Ranks the ways: the one that holds the token, else the rarest, and of those the oldest.
-  uint32_t choice = ~0u, known = 0;
-  for (int way = 0; way < kWays; ++way) {
-    const bool holds = (old.tags[way] == key.tag) & ((old.words[way] & kTokenMask) == static_cast<uint32_t>(token));
-    const uint32_t count = old.words[way] >> kTokenBits;
-    const uint32_t rank = holds ? 0 : way < kProtectedWays ? kMaxCount + 1 : count + 1;
-    choice = lesser(choice, rank * kWays + (kWays - 1 - way));
-    known += holds ? count : 0;
-  }
-  const int freed = kWays - 1 - choice % kWays;
-
-  Set next;
-  next.tags[0] = key.tag;
-  next.words[0] = (known + 1) << kTokenBits | token;
-  for (int way = 1; way < kWays; ++way) {
-    const int32_t tag_before = old.tags[way - 1], tag_here = old.tags[way];
-    const uint32_t word_before = old.words[way - 1], word_here = old.words[way];
-    next.tags[way] = way <= freed ? tag_before : tag_here;
-    next.words[way] = way <= freed ? word_before : word_here;
-  }
-  // A newcomer wears down the oldest entry, so that counts of long ago cannot hold a set for ever.
-  if (!known && next.words[kWays - 1] >> kTokenBits > 1) next.words[kWays - 1] -= 1u << kTokenBits;
-  if (known >= kHalvingCount) {
-    for (int way = 0; way < kWays; ++way) {
-      if (next.tags[way] == key.tag) next.words[way] -= (next.words[way] >> kTokenBits) / 2 << kTokenBits;
-    }
-  }
-  stored = next;
 }
 
 struct HistorySource {

@@ -20,7 +20,7 @@ constexpr int kMatch = 0;
 constexpr int kDistance = kMatch + kLengths * 3 * 6;
 constexpr int kOccurrences = kDistance + 3 * 2 * 16;
 constexpr int kRecentCount = kOccurrences + kClasses * kShareCodes;
-constexpr int kHistoryShare = kRecentCount + 8;
+constexpr int kHistoryShare = kRecentCount + 36;
 constexpr int kCorpusShare = kHistoryShare + kHistoryLevels * 2 * kShareCodes;
 constexpr int kForced = kCorpusShare + (kLevels + 1) * kShareCodes;
 // Of the position, shared by its candidates.
@@ -29,13 +29,16 @@ constexpr int kHistoryShape = kLongestMatch + (kLengths + 1) * 8;
 constexpr int kCorpusShape = kHistoryShape + 2 * kHistoryLevels * kShapes;
 constexpr int kCorpusHitRate = kCorpusShape + (kLevels + 1) * 2 * 8;
 constexpr int kProgress = kCorpusHitRate + 9;
-constexpr int kGrammar = kProgress + 12;
+constexpr int kLastToken = kProgress + 12;
+constexpr int kGrammar = kLastToken + 36;
 static_assert(kGrammar + 3 <= kFeatures, "the weights need more rows");
 
 // 0, 1, 2, 3, 4, 5-6, 7-9, 10-15, 16-31, 32
 DG_FN int length_bucket(int length) {
   return lesser(length, 5) + (length >= 7) + (length >= 10) + (length >= 16) + (length >= 32);
 }
+// log_bucket(count, 5), from a table.
+DG_FN int small_bucket(uint32_t count) { return 0x5444433210 >> 4 * lesser(count, 9u) & 15; }
 }  // namespace feature
 
 // One request at one moment.
@@ -131,7 +134,8 @@ struct Predictor {
   DG_FN void for_each_feature(const Query& query, int i, Use use) const {
     using namespace feature;
     const Evidence& evidence = candidates.evidence[candidates.places[i]];
-    use(kRecentCount + log_bucket(context.recent_count(token(i)), 7));
+    const uint32_t recent = context.recent_count(token(i));
+    use(kRecentCount + 6 * small_bucket(recent % 256) + small_bucket(recent / 256));
     if (evidence.occurrences) {
       const Occurrence own = {evidence.best_occurrence}, best = {context.best_occurrence};
       const int standing = (own.length() < best.length()) + (own.word < best.word);
@@ -175,6 +179,8 @@ struct Predictor {
     }
     const int generated = query.context.length + depth - query.context.prompt_length;
     use(kProgress + log_bucket(greater(generated, 0), 11));
+    const uint32_t recent = context.recent_count(tail[kTail - 1]);
+    use(kLastToken + 6 * small_bucket(recent % 256) + small_bucket(recent / 256));
     use(kGrammar + (hint.forced >= 0 ? 2 : hint.mask != nullptr));
   }
 

@@ -45,6 +45,7 @@ struct Trie {
       if (target >= 0) {
         target = child(warp, target, edge_key(tail + kTail, hits.depth));
         if (target == 0) break;
+        if (target > 0) prefetch(successors + nodes[3 * static_cast<int64_t>(target) + 1]);
         if (target < 0) reach = greater(level_in_text(warp, ~target, tail), hits.depth);
         if (reach == hits.depth) break;
       }

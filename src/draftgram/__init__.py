@@ -13,6 +13,7 @@ _HOMES = {
     "Drafter": "drafter",
     "DraftgramError": "kernels.errors",
     "Grammar": "sampler.grammar.compiled",
+    "GrammarCompiler": "sampler.grammar.compiler",
     "GrammarError": "kernels.errors",
     "GrammarHints": "kernels.hints",
     "InputError": "kernels.errors",

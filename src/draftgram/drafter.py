@@ -76,8 +76,8 @@ class Drafter:
         self.device = device = resolve_device(device)
 
         with torch.inference_mode(False):
-            self._slots = Slots(self, max_corpora, token_buffer)
             self.history = History(history_bytes, self.vocab_size, tokenizer, device)
+            self._slots = Slots(self, max_corpora, token_buffer)
             table = CorpusTable(max_corpora, device)
             weights, self._energies = starting_weights(device)
             cells = self.max_requests, self.max_nodes

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from draftgram.corpus.history import namespace_salt
+from draftgram.corpus.history import History, namespace_salt
 from draftgram.corpus.table import corpus_key
 from draftgram.kernels.checks import (
     TokenIds,
@@ -30,11 +30,13 @@ class Sizes(Protocol):
     max_requests: int
     max_context: int
     device: torch.device
+    history: History
 
 
 class Slots:
     def __init__(self, sizes: Sizes, max_corpora: int, token_buffer: torch.Tensor | None) -> None:
         slots, device = sizes.max_requests, sizes.device
+        self._history = sizes.history
         self._vocab_size, self._max_context = sizes.vocab_size, sizes.max_context
         if token_buffer is None:
             self.contexts = torch.zeros(slots, sizes.max_context, dtype=torch.int32, device=device)
@@ -53,7 +55,6 @@ class Slots:
         self.staging = Staging(device, min(2 * owned + (1 << 20), _MAX_STAGING_BYTES))
         self.nbytes = owned + self.staging.nbytes
         self._in_use = [False] * slots
-        self._admitted = 0
 
     def add(
         self,
@@ -118,7 +119,7 @@ class Slots:
         keys = None if corpora is None else self._corpus_keys(corpora)
         if keys:
             self.staging.upload(self.chosen_corpora[slot, : len(keys)], np.array(keys))
-        self._admitted = (self._admitted + 1) % 2**31
+        (serial,) = self._history._take_serials(1)
         count = -1 if keys is None else len(keys)
         request = np.zeros(1, REQUEST)
         request[0] = (
@@ -126,7 +127,7 @@ class Slots:
             length,
             prompt_length,
             last_token,
-            self._admitted,
+            serial,
             count,
             0,
             salt,

@@ -40,7 +40,8 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
 def _build(args: argparse.Namespace) -> int:
     import numpy as np
 
-    from draftgram.corpus.documents import text_pieces
+    from draftgram.cli.tokenizer import load_tokenizer
+from draftgram.corpus.documents import text_pieces
     from draftgram.corpus.index_file import save_index
     from draftgram.corpus.trie_build import build_trie
     from draftgram.kernels.checks import check_int
@@ -48,7 +49,7 @@ def _build(args: argparse.Namespace) -> int:
     if args.tokenizer is None and args.vocab_size is None:
         raise InputError("pass --tokenizer, or --vocab-size for files of token ids")
     _check_output(args.output)
-    tokenizer = _tokenizer(args.tokenizer)
+    tokenizer = load_tokenizer(args.tokenizer)
     vocab_size = len(tokenizer) if args.vocab_size is None else args.vocab_size
     check_int("--vocab-size", vocab_size, 1, MAX_VOCAB)
     with warnings.catch_warnings(record=True) as notes:
@@ -100,7 +101,7 @@ def _info(args: argparse.Namespace) -> int:
     header = index_header(args.index)
     if args.tokenizer and not header.fingerprint:
         raise CorpusError(f"{args.index} was built without a tokenizer, so none can be checked")
-    trie = load_index(args.index, header.vocab_size, _tokenizer(args.tokenizer))
+    trie = load_index(args.index, header.vocab_size, load_tokenizer(args.tokenizer))
     tokens = trie.tokens
     facts = {
         "version": header.version,
@@ -119,14 +120,3 @@ def _info(args: argparse.Namespace) -> int:
         for name, value in facts.items():
             print(f"{name.replace('_', ' '):16} {'none' if value is None else value}")
     return 0
-
-
-def _tokenizer(name: str | None) -> Any:
-    if name is None:
-        return None
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot load the tokenizer {name}: {error}") from None
