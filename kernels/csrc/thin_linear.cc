@@ -3,13 +3,6 @@
 
 #include "ffi.h"
 
-// Unlike drafts, a model's logits need not round alike everywhere.
-#if defined(__clang__)
-#pragma clang fp contract(fast)
-#else
-#pragma GCC optimize("fp-contract=fast")
-#endif
-
 namespace dg {
 
 struct LinearArgs {
@@ -42,13 +35,25 @@ inline Floats load(const float* address) {
   return value;
 }
 
+// Spelled out, since a compiler left to choose fuses in some tiles and not in others.
+inline Floats multiply_add(Floats a, Floats b, Floats sum) {
+#if defined(__FMA__)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+  return sum;
+}
+
 // The sums of neighbouring lanes: a's in the low half, b's in the high half.
 template <int... Lane>
 inline Floats add_pairs(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, 2 * Lane...) + __builtin_shufflevector(a, b, 2 * Lane + 1 ...);
+  return __builtin_shufflevector(a, b, 2 * Lane...) +
+         __builtin_shufflevector(a, b, 2 * Lane + 1 ...);
 #else
-  return __builtin_shuffle(a, b, Lanes{2 * Lane...}) + __builtin_shuffle(a, b, Lanes{2 * Lane + 1 ...});
+  return __builtin_shuffle(a, b, Lanes{2 * Lane...}) +
+         __builtin_shuffle(a, b, Lanes{2 * Lane + 1 ...});
 #endif
 }
 
@@ -83,7 +88,9 @@ inline void multiply_tile(const LinearArgs& args, int64_t row, int64_t output, c
     for (int o = 0; o < Outputs; ++o) {
       const Floats weights = load(w + o * inputs + k);
 #pragma GCC unroll 4
-      for (int r = 0; r < Rows; ++r) sums[r * Outputs + o] += weights * values[r];
+      for (int r = 0; r < Rows; ++r) {
+        sums[r * Outputs + o] = multiply_add(weights, values[r], sums[r * Outputs + o]);
+      }
     }
   }
   sum_lanes<Rows * Outputs>(sums);
@@ -92,7 +99,7 @@ inline void multiply_tile(const LinearArgs& args, int64_t row, int64_t output, c
   for (int r = 0; r < Rows; ++r) {
     float* total = totals[r];
     for (int64_t i = k; i < inputs; ++i) {
-      for (int o = 0; o < Outputs; ++o) total[o] = fmaf(w[o * inputs + i], x[r * inputs + i], total[o]);
+      for (int o = 0; o < Outputs; ++o) total[o] += w[o * inputs + i] * x[r * inputs + i];
     }
     if (args.bias) {
       for (int o = 0; o < Outputs; ++o) total[o] += args.bias[output + o];
@@ -124,7 +131,9 @@ void thin_linear(const LinearArgs& args, int64_t rows) {
   for (int64_t output = 0; output < tiled; output += kTileOutputs) {
     multiply_rows<kTileOutputs>(args, rows, output);
   }
-  for (int64_t output = tiled; output < args.outputs; ++output) multiply_rows<1>(args, rows, output);
+  for (int64_t output = tiled; output < args.outputs; ++output) {
+    multiply_rows<1>(args, rows, output);
+  }
 }
 
 }  // namespace dg
