@@ -95,8 +95,7 @@ def _on_cuda(launcher: str, parents: torch.Tensor, *tensors: torch.Tensor | None
     from draftgram.kernels.triton import tree_layout
 
     if len(parents):
-        with torch.cuda.device(parents.device):
-            getattr(tree_layout, launcher)(parents, *tensors)
+        getattr(tree_layout, launcher)(parents, *tensors)
 
 
 def _on_host(name: str, parents: torch.Tensor, sizes: torch.Tensor, **fields: Any) -> None:
