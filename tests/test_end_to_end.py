@@ -1,0 +1,36 @@
+"""The demo and the end-to-end benchmark still run, on a tiny random model."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from perf import end_to_end
+from tests.integrations.transformers_models import tiny_model
+
+
+@pytest.fixture(scope="module")
+def options(tokenizer, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    model = tiny_model(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return ["--model", str(folder), "--max-tokens", "8"]
+
+
+def test_the_demo_shows_both_tasks_side_by_side(options, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["demo.py", *options])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/demo.py"), run_name="__main__")
+    shown = capsys.readouterr().out
+    assert shown.count("| With drafts") == shown.count("The same tokens") == 2
+
+
+def test_the_benchmarks_methods_agree(options, tmp_path):
+    out = tmp_path / "results.json"
+    end_to_end.main([*options, "--workloads", "json", "batch-8-free-form", "--out", str(out)])
+    alone, batched = json.loads(out.read_text())["results"]["workloads"].values()
+    assert list(alone) == list(end_to_end.METHODS)
+    assert [result["tokens"] for result in batched.values()] == [64] * 3
+    assert all(result["same_output"] for result in [*alone.values(), *batched.values()])
