@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from draftgram.kernels.errors import BackendError
 from draftgram.kernels.runtime.nvrtc import compile_cubin
 from draftgram.kernels.runtime.source import CSRC, Source
 from perf import triton_cubins
@@ -54,7 +55,7 @@ def compile_file(path: Path, arch: int) -> list[Compiled]:
 
 
 def print_table(kernels: list[Compiled]) -> None:
-    width = max(len(kernel.info.name) for kernel in kernels)
+    width = max((len(kernel.info.name) for kernel in kernels), default=0)
     print(f"{'kernel':{width}}  sm threads registers shared stack spills occupancy")
     for info, variant, _ in sorted(kernels, key=lambda k: (k.info.name, k.variant, k.info.arch)):
         print(
@@ -75,10 +76,16 @@ def main() -> int:
     os.environ.pop("TRITON_INTERPRET", None)
     workers = min(len(jobs), len(os.sched_getaffinity(0)))
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-        kernels = [k for found in pool.map(compile_file, *zip(*jobs, strict=True)) for k in found]
+        results = [pool.submit(compile_file, *job) for job in jobs]
+    kernels, problems = [], []
+    for result in results:
+        try:
+            kernels += result.result()
+        except BackendError as error:
+            problems.append(str(error))
     print_table(kernels)
 
-    problems = [problem for kernel in kernels for problem in kernel.problems()]
+    problems += [problem for kernel in kernels for problem in kernel.problems()]
     if not options.files:
         missed = triton_cubins.entry_points() - {kernel.info.name for kernel in kernels}
         problems += [f"{name} is launched by no triton_launches_*.py" for name in sorted(missed)]

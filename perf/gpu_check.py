@@ -12,19 +12,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from draftgram.kernels.errors import BackendError
-from draftgram.kernels.runtime.device import resolve_device
+from draftgram.kernels.runtime.device import cuda_extra, resolve_device
+from draftgram.kernels.runtime.nvrtc import nvrtc_version
 from perf.gpu_parts import ROOT, Outcome, Part, find_cuda_tool, run_part
 from perf.timer import write_results
 
 SECONDS = 460
 """Eight minutes, less the time to start and to report."""
-
-_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_MAY_BE_ABSENT = (
-    *("tvm_ffi", "xgrammar", "transformers", "tokenizers", "jsonschema", "pydantic"),
-    *("fastapi", "httpx", "uvicorn", "prometheus_client", "matplotlib", "hatchling"),
-    *("pytest", "hypothesis"),
-)
 
 
 def plan(folder: Path, rehearse: bool, suite: Sequence[str]) -> list[Part]:
@@ -77,32 +71,22 @@ def plan(folder: Path, rehearse: bool, suite: Sequence[str]) -> list[Part]:
     ]
 
 
-def absent_things() -> dict[str, str]:
-    """What this interpreter lacks, with a pattern for the error that follows from that."""
-    absent = {
-        name: rf"No module named '?{name}\b" for name in _MAY_BE_ABSENT if not find_spec(name)
-    }
-    if "tvm_ffi" in absent:
-        absent["tvm_ffi"] += "|TVM FFI is missing"
-    if find_spec("huggingface_hub"):
-        from huggingface_hub import try_to_load_from_cache
-
-        files = ("tokenizer.json", "model.safetensors")
-        if not all(isinstance(try_to_load_from_cache(_MODEL, file), str) for file in files):
-            absent[_MODEL] = "LocalEntryNotFoundError|couldn't connect|OfflineModeIsEnabled"
-    return absent
+def check_gpu() -> None:
+    """Refuses a machine on which every part would fail or be skipped."""
+    resolve_device("cuda")
+    nvrtc_version()
+    if not find_spec("cupy"):
+        raise BackendError(f"CuPy is missing: install {cuda_extra()}")
 
 
-def run_all(
-    parts: Sequence[Part], folder: Path, seconds: float, absent: Mapping[str, str]
-) -> dict[str, Outcome]:
+def run_all(parts: Sequence[Part], folder: Path, seconds: float) -> dict[str, Outcome]:
     """Prints the table as it goes. No part can take the time that is kept for the later ones."""
     deadline, outcomes = time.monotonic() + seconds, {}
     print(f"{'part':10} {'result':8} seconds")
     for index, part in enumerate(parts):
         kept = sum(later.seconds for later in parts[index + 1 :] if not later.skip)
         limit = deadline - time.monotonic() - kept
-        outcome = outcomes[part.name] = run_part(part, limit, folder / f"{part.name}.log", absent)
+        outcome = outcomes[part.name] = run_part(part, limit, folder / f"{part.name}.log")
         lines = [f"{part.name:10} {outcome.status:8} {outcome.seconds:7.0f}  {outcome.detail}"]
         lines += [f"    failed: {test}" for test in outcome.failures[:5]]
         lines += [f"    skipped {count}: {reason}" for reason, count in outcome.skips.items()]
@@ -130,14 +114,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not set(options.only or ()) <= set(names):
         parser.error(f"the parts are {', '.join(names)}")
     try:
-        resolve_device("cpu" if options.rehearse else "cuda")
+        if not options.rehearse:
+            check_gpu()
     except BackendError as error:
-        print(f"gpu-check: {error} (--rehearse does)", file=sys.stderr)
+        print(
+            f"gpu-check: {error}\nThe option --rehearse runs what can run on the CPU.",
+            file=sys.stderr,
+        )
         return 1
 
     folder.mkdir(parents=True, exist_ok=True)
     chosen = [part for part in parts if part.name in (options.only or names)]
-    outcomes = run_all(chosen, folder, SECONDS, absent_things())
+    outcomes = run_all(chosen, folder, SECONDS)
     success = is_success(outcomes, options.strict)
     report = {
         "rehearsal": options.rehearse,

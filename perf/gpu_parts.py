@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 from xml.etree import ElementTree
@@ -50,8 +51,7 @@ def find_cuda_tool(name: str) -> str | None:
     return shutil.which(name) or shutil.which(name, path=toolkit)
 
 
-def run_part(part: Part, seconds: float, log: Path, absent: Mapping[str, str]) -> Outcome:
-    """`absent` maps what this machine lacks to a pattern for the error that its absence causes."""
+def run_part(part: Part, seconds: float, log: Path) -> Outcome:
     if part.skip:
         return Outcome("skipped", part.skip)
     if part.output:
@@ -62,11 +62,11 @@ def run_part(part: Part, seconds: float, log: Path, absent: Mapping[str, str]) -
     if status is None:
         outcome = Outcome("failed", f"stopped at its limit of {seconds:.0f} s; see {log}")
     elif wrote and part.output.suffix == ".xml":
-        outcome = _judge_tests(part.output, status, absent)
+        outcome = _judge_tests(part.output, status)
     elif status:
         last_words = log.read_text(errors="replace").strip().splitlines()[-8:]
         outcome = Outcome("failed", f"exit status {status}; see {log}")
-        if lack := _lack("\n".join(last_words), absent):
+        if lack := _lack("\n".join(last_words)):
             outcome = Outcome("skipped", lack)
     elif part.output and not wrote:
         outcome = Outcome("failed", f"wrote no {part.output.name}; see {log}")
@@ -104,15 +104,21 @@ def _run(part: Part, seconds: float, log: Path) -> int | None:
         child.wait()
 
 
-def _lack(error: str, absent: Mapping[str, str]) -> str | None:
-    return next((f"needs {name}" for name, sign in absent.items() if re.search(sign, error)), None)
+def _lack(error: str) -> str | None:
+    """What the machine lacks, if that is the cause of the error."""
+    if re.search("LocalEntryNotFoundError|OfflineModeIsEnabled", error):
+        return "needs a model that is not in the cache"
+    if "TVM FFI is missing" in error:
+        return "needs tvm_ffi"
+    missing = re.search(r"No module named '?(?!(?:draftgram|perf|tests)\b)(\w+)", error)
+    return f"needs {missing[1]}" if missing and not find_spec(missing[1]) else None
 
 
-def _judge_tests(report: Path, status: int, absent: Mapping[str, str]) -> Outcome:
+def _judge_tests(report: Path, status: int) -> Outcome:
     passed, failures, skips, excused = 0, [], Counter[str](), False
     for case in ElementTree.parse(report).iter("testcase"):
         faults = [element.text or "" for element in case if element.tag in ("failure", "error")]
-        if faults and (lack := _lack(faults[0], absent)):
+        if faults and (lack := _lack(faults[0])):
             skips[lack] += 1
             excused = True
         elif faults:

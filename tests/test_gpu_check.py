@@ -17,7 +17,6 @@ def test_passes(): pass
 def test_skips(): pytest.skip("too shy")
 def test_lacks_a_package(): import not_installed
 """
-ABSENT = {"not_installed": "No module named 'not_installed'"}
 
 
 def python(name, code, seconds=60, **fields):
@@ -79,7 +78,7 @@ def test_a_part_that_hangs_fails_or_is_skipped_stops_no_other(tmp_path, capsys):
         python("unable", "", skip="needs a tool"),
         python("passes", ""),
     ]
-    outcomes = gpu_check.run_all(parts, tmp_path, 4 * 60 + 0.2, ABSENT)
+    outcomes = gpu_check.run_all(parts, tmp_path, 4 * 60 + 0.2)
     statuses = [outcome.status for outcome in outcomes.values()]
     assert statuses == ["failed", "failed", "failed", "skipped", "skipped", "passed"]
     table = capsys.readouterr().out
@@ -89,24 +88,26 @@ def test_a_part_that_hangs_fails_or_is_skipped_stops_no_other(tmp_path, capsys):
 
 
 def test_skipped_tests_are_named_and_fail_a_strict_check(tmp_path):
-    outcomes = gpu_check.run_all(
-        [pytest_part("some", tmp_path, SAMPLE_TESTS)], tmp_path, 60, ABSENT
-    )
+    outcomes = gpu_check.run_all([pytest_part("some", tmp_path, SAMPLE_TESTS)], tmp_path, 60)
     assert outcomes["some"].skips == {"too shy": 1, "needs not_installed": 1}
     assert gpu_check.is_success(outcomes, strict=False)
     assert not gpu_check.is_success(outcomes, strict=True)
 
 
-@pytest.mark.parametrize("text", [SAMPLE_TESTS, ""], ids=["an unexplained failure", "no tests"])
+@pytest.mark.parametrize(
+    "text",
+    [SAMPLE_TESTS + "def test_fails(): import draftgram.absent", ""],
+    ids=["a failure beside skips", "no tests"],
+)
 def test_a_part_of_tests_fails_on(tmp_path, text):
-    outcomes = gpu_check.run_all([pytest_part("some", tmp_path, text)], tmp_path, 60, {})
+    outcomes = gpu_check.run_all([pytest_part("some", tmp_path, text)], tmp_path, 60)
     assert outcomes["some"].status == "failed"
 
 
 def test_compute_sanitizers_verdict_counts_and_its_absence_is_a_skip(tools):
     def racecheck():
         parts = [part for part in gpu_check.plan(tools, False, []) if part.name == "racecheck"]
-        return gpu_check.run_all(parts, tools, 60, {})["racecheck"].status
+        return gpu_check.run_all(parts, tools, 60)["racecheck"].status
 
     assert racecheck() == "skipped"
     call = fake_tool(tools, "compute-sanitizer", 1)

@@ -10,8 +10,11 @@ from draftgram.kernels.runtime.cache import cached_build
 from draftgram.kernels.runtime.device import cuda_extra
 from draftgram.kernels.runtime.source import Source
 
-# No FMA contraction, as on the host, so that both give the same bits.
-_FLAGS = ("--std=c++17", "--fmad=false", "--generate-line-info", "--ptxas-options=-v")
+_FLAGS = (
+    *("--std=c++17", "--generate-line-info", "--ptxas-options=-v"),
+    "--fmad=false",  # As on the host, so that both give the same bits.
+    "--device-as-default-execution-space",  # Otherwise generic lambdas count as host code.
+)
 
 
 def nvrtc_version() -> tuple[int, int]:
