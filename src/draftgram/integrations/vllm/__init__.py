@@ -1,0 +1,1 @@
+"""Drafts inside vLLM. The engine loads these modules by itself; none is public."""

@@ -1,0 +1,69 @@
+"""`vllm serve` on a CPU, from the CUDA wheel. vLLM's subprocesses import this too.
+
+Torch stands in for the compiled ops that the wheel lacks, and Triton's interpreter runs the rest.
+"""
+
+import sys
+
+import numpy as np
+import torch
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from vllm import _cpu_ops
+from vllm.platforms.cpu import CpuPlatform
+
+
+def reshape_and_cache(key, value, key_cache, value_cache, slot_mapping, *args, **kwargs):
+    rows = torch.nonzero(slot_mapping >= 0)[:, 0]
+    blocks, places = np.divmod(slot_mapping[rows].numpy(), key_cache.shape[2])
+    key_cache[blocks, :, places] = key[rows]
+    value_cache[blocks, :, places] = value[rows]
+
+
+def paged_attention(
+    *, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **rest
+):
+    starts = query_start_loc.tolist()
+    for row, length in enumerate(seq_lens.tolist()):
+        start, end = starts[row : row + 2]
+        blocks = block_table[row, : -(-length // key_cache.shape[2])]
+        keys, values = (
+            cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
+            for cache in (key_cache, value_cache)
+        )
+        visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
+        output[start:end] = torch.nn.functional.scaled_dot_product_attention(
+            query[None, start:end].transpose(1, 2),
+            keys,
+            values,
+            visible,
+            scale=scale,
+            enable_gqa=True,
+        )[0].transpose(0, 1)
+
+
+def splat(builder, result_type, scalar, stock=InterpreterBuilder.create_splat):
+    """The interpreter gives a comparison's result its operands' type, and spreads it as that."""
+    if scalar.data.dtype == bool:
+        return TensorHandle(np.full(result_type.shape, scalar.data.item()), scalar.dtype.scalar)
+    return stock(builder, result_type, scalar)
+
+
+def update_config(config, stock=CpuPlatform.check_and_update_config):
+    """vLLM turns its overlapped scheduler off on a CPU. It is the default on a GPU."""
+    overlapped = config.scheduler_config.async_scheduling
+    stock(config)
+    config.scheduler_config.async_scheduling = overlapped
+
+
+_cpu_ops.cpu_attn_reshape_and_cache = reshape_and_cache
+_cpu_ops.cpu_attention_with_kv_cache = paged_attention
+_cpu_ops.cpu_attn_get_scheduler_metadata = lambda **shapes: None
+torch.ops._C.init_cpu_memory_env = lambda nodes: None
+InterpreterBuilder.create_splat = splat
+CpuPlatform.check_and_update_config = staticmethod(update_config)
+
+if __name__ == "__main__":
+    from vllm.entrypoints.cli.main import main
+
+    sys.argv.insert(1, "serve")
+    main()
