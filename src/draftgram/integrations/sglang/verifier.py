@@ -1,0 +1,91 @@
+"""draftgram's sampler as SGLang's tree verification.
+
+SGLang has by then applied penalties, grammar, bias and custom processors to every node's logits,
+and it goes on to see to logprobs and stopping. What is left is to sample along the tree.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from draftgram.drafter import Drafter
+from draftgram.kernels.tree import DraftTree
+from draftgram.sampler.params import SamplingParams
+from draftgram.sampler.sampler import Sampler
+
+_ANY_PROMPT = (0,)
+
+
+class Verifier:
+    def __init__(self, drafter: Drafter, seed: int, end_token: int) -> None:
+        self._sampler = Sampler(
+            drafter.vocab_size,
+            drafter.max_requests,
+            drafter.max_nodes,
+            device=drafter.device,
+            seed=seed,
+            max_logprobs=0,
+        )
+        self._end_token = end_token
+        self._columns = torch.arange(drafter.max_nodes, device=drafter.device)
+        self._first_nodes = torch.arange(drafter.max_requests, device=drafter.device)[:, None]
+        self._first_nodes *= drafter.max_nodes
+        self.nbytes = self._sampler.memory_bytes
+
+    def admit(self, slot: int, asked: Any, generated: int) -> None:
+        """`asked` is SGLang's sampling parameters. Of the tokens, only their number matters."""
+        params = SamplingParams(
+            # That is how SGLang marks a greedy request.
+            temperature=0 if asked.top_k == 1 else asked.temperature,
+            top_k=asked.top_k,
+            top_p=1 if self._has_both_filters(asked) else asked.top_p,
+            min_p=asked.min_p,
+            seed=asked.sampling_seed,
+        )
+        self._sampler.add_request(slot, _ANY_PROMPT, params, np.zeros(generated, np.int64))
+
+    def accept(self, batch: Any, tree: DraftTree, logits: torch.Tensor) -> torch.Tensor:
+        """Returns int32 `[2 * B * N + B]`: the fields of a `TreeAccept`, for `unpack`."""
+        rows, width = tree.tokens.shape
+        logits = self._cut_to_top_p(batch, logits.unflatten(0, (rows, width)))
+        out = self._sampler.verify(batch.req_pool_indices, tree, logits)
+        # SGLang needs a token from every row, so one without a usable logit ends its request.
+        failed = (out.counts == 0)[:, None]
+        lengths = out.counts.clamp(min=1)
+        nodes = out.nodes.masked_fill(failed, 0) + self._first_nodes[:rows]
+        path = torch.where(self._columns < lengths[:, None], nodes, -1)
+        # The places past a path's end all write to the extra cell.
+        by_node = out.tokens.new_zeros(rows * width + 1)
+        by_node[path] = out.tokens.masked_fill(failed, self._end_token)
+        return torch.cat((by_node[:-1], path.flatten().int(), lengths))
+
+    def _has_both_filters(self, asked: Any) -> bool:
+        return bool(1 < asked.top_k < self._sampler.vocab_size and asked.top_p < 1)
+
+    def _cut_to_top_p(self, batch: Any, logits: torch.Tensor) -> torch.Tensor:
+        """Beside top-k, SGLang's top-p is a share of the whole, and ours of what top-k kept."""
+        info, vocab_size = batch.sampling_info, self._sampler.vocab_size
+        if not (info.facts.need_top_k and info.facts.need_top_p):
+            return logits
+        asked = (req.sampling_params for req in batch.reqs)
+        most = max((params.top_k for params in asked if self._has_both_filters(params)), default=0)
+        if not most:
+            return logits
+        temperatures = info.temperatures.view(-1, 1, 1)
+        top_ks, top_ps = info.top_ks.view(-1, 1, 1), info.top_ps.view(-1, 1, 1)
+        best = logits.topk(most).values
+        probs = (best / temperatures - (logits / temperatures).logsumexp(-1, keepdim=True)).exp()
+        is_cut = probs.cumsum(-1) - probs >= top_ps
+        is_cut[..., 0] = False
+        least = best.masked_fill(is_cut, torch.inf).amin(-1, keepdim=True)
+        has_both = (top_ks < vocab_size) & (top_ps < 1)
+        return logits.masked_fill(logits < least.masked_fill(~has_both, -torch.inf), -torch.inf)
+
+
+def unpack(packed: torch.Tensor, tree: DraftTree) -> dict[str, torch.Tensor]:
+    rows, width = tree.tokens.shape
+    tokens, path, lengths = packed.split((rows * width, rows * width, rows))
+    return {"tokens": tokens, "accept_index": path.view(rows, width), "accept_lens": lengths}

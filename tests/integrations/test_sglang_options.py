@@ -1,0 +1,96 @@
+"""What the SGLang plugin refuses, and that it stays out of the way unless asked for."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import draftgram as dg
+from draftgram.integrations.sglang.options import Options, check_flags, check_version, read_options
+from draftgram.integrations.sglang.plugin import register
+
+ON = {"DRAFTGRAM_SGLANG": "1"}
+FLAGS = {
+    "device": "cuda",
+    "enable_watermark": False,
+    "pp_size": 1,
+    "speculative_accept_threshold_acc": 1.0,
+    "speculative_accept_threshold_single": 1.0,
+    "speculative_algorithm": "NGRAM",
+    "speculative_ngram_capacity": 10_000_000,
+    "speculative_ngram_external_corpus_max_tokens": 10_000_000,
+    "speculative_ngram_external_sam_budget": 0,
+    "speculative_ngram_match_type": "BFS",
+    "speculative_ngram_max_bfs_breadth": 10,
+    "speculative_ngram_max_trie_depth": 18,
+    "speculative_ngram_min_bfs_breadth": 1,
+    "speculative_num_draft_tokens": 12,
+}
+
+
+def test_the_plugin_imports_nothing_unless_asked_for():
+    script = (
+        "import sys; from draftgram.integrations.sglang.plugin import register; register(); "
+        "print(*{'numpy', 'sglang', 'torch'} & set(sys.modules))"
+    )
+    env = os.environ | {"DRAFTGRAM_SGLANG": "0"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == "\n"
+
+
+def test_an_error_gets_past_a_handler_of_every_exception(monkeypatch):
+    monkeypatch.setenv("DRAFTGRAM_SGLANG", "1")
+    monkeypatch.setitem(sys.modules, "sglang", SimpleNamespace(__version__="1.1.0"))
+    monkeypatch.delitem(sys.modules, "draftgram.integrations.sglang.hooks", raising=False)
+    with pytest.raises(SystemExit, match=r"supports SGLang 1\.0\.1, and this is 1\.1\.0"):
+        register()
+
+
+def test_builds_of_the_supported_release_pass():
+    check_version("1.0.1+cu130")
+    check_version("1.0.1.post2")
+    with pytest.raises(dg.InputError, match=r"1\.0\.10"):
+        check_version("1.0.10")
+
+
+def test_options_come_from_the_environment():
+    assert read_options(ON | {"DRAFTGRAM_SGLANG_SAMPLER": "", "DRAFTGRAM_OTHER": "x"}) == Options()
+    chosen = {"DRAFTGRAM_SGLANG_SAMPLER": "1", "DRAFTGRAM_SGLANG_HINT_NODES": "0"}
+    assert read_options(ON | chosen) == Options(sampler=1, hint_nodes=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("DRAFTGRAM_SGLANG", "yes"),
+        ("DRAFTGRAM_SGLANG_SAMPLE", "1"),
+        ("DRAFTGRAM_SGLANG_SAMPLER", "2"),
+        ("DRAFTGRAM_SGLANG_HINT_NODES", "-1"),
+    ],
+)
+def test_a_bad_variable_is_named(name, value):
+    with pytest.raises(dg.InputError, match=f"^{name} "):
+        read_options(ON | {name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("device", "xpu"),
+        ("enable_watermark", True),
+        ("pp_size", 2),
+        ("speculative_accept_threshold_acc", 0.5),
+        ("speculative_algorithm", None),
+        ("speculative_ngram_capacity", 0),
+        ("speculative_num_draft_tokens", 65),
+    ],
+)
+def test_an_unsupported_flag_is_named(name, value):
+    with pytest.raises(dg.InputError, match="--" + name.replace("_", "-")):
+        check_flags(SimpleNamespace(**FLAGS | {name: value}), Options(sampler=1))
+
+
+def test_the_defaults_pass_in_silence(caplog):
+    check_flags(SimpleNamespace(**FLAGS | {"enable_watermark": True}), Options())
+    assert not caplog.messages
