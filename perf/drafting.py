@@ -1,0 +1,121 @@
+"""Drafting beside SGLang's, Arctic's and vLLM's n-gram drafters, which `make bench-peers` installs.
+
+Parts:
+  time        time per request-step on traces, at batch 1 and 32
+  acceptance  tokens per step on traces, with each peer's best settings
+  scaling     time per request-step by batch, context, corpus and history
+  build       the rate and memory of loading a corpus
+  graph       commit plus propose in a CUDA graph
+
+Drafts have 16 nodes, the root included. A drafter's time is that of its own calls: prompt intake,
+propose, commit and upkeep. The first two parts need a folder of traces in the format of
+`draftgram replay`: NAME.jsonl or NAME.jsonl.gz, and NAME-corpus.jsonl for the workload NAME+corpus.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from draftgram.kernels.runtime.device import resolve_device
+from perf.drafting_build import corpus_build
+from perf.drafting_graph import graph_step
+from perf.drafting_plan import SYNTHETIC_VOCAB, Plan, synthetic_requests, synthetic_text
+from perf.drafting_replay import play_together
+from perf.drafting_scaling import scaling
+from perf.drafting_traces import TIMED_WORKLOADS, WORKLOADS, Traces, time_per_step, tokens_per_step
+from perf.peers.installed import versions
+from perf.peers.roster import OURS, ROSTER, skipped
+from perf.timer import write_results
+
+# The graph comes first, as the part that matters most when time is short.
+PARTS = ("graph", "time", "acceptance", "scaling", "build")
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    peers = [name for name in ROSTER if name != OURS]
+    parser.add_argument("--device", help="cpu or cuda; CUDA where there is one by default")
+    parser.add_argument("--quick", action="store_true", help="small cases, to see that all runs")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="write the results as JSON")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--traces", type=Path, metavar="FOLDER")
+    parser.add_argument("--workloads", nargs="+", metavar="NAME", help="in place of the usual ones")
+    parser.add_argument("--conversations", type=int, metavar="N", help="play only the first N")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine: time steps by all threads' CPU"
+    )
+    options = parser.parse_args(arguments)
+    if options.traces and not options.traces.is_dir():
+        parser.error(f"--traces: {options.traces} is not a folder")
+    if options.conversations is not None and options.conversations < 1:
+        parser.error("--conversations must be at least 1")
+    return options
+
+
+def warm_up(plan: Plan) -> None:
+    """Builds every drafter's kernels and runs each of its calls once, off the clock."""
+    text = np.arange(400, dtype=np.int32) % 50
+    requests = synthetic_requests(text, 2, 100, 100)
+    play_together({name: plan.replay(name, requests, 2, [text]) for name in (OURS, *plan.peers)})
+
+
+def run_part(part: str, plan: Plan, traces: Traces | None, workloads: list[str] | None) -> Any:
+    if part == "graph":
+        return graph_step(plan)
+    if part == "scaling":
+        return scaling(plan)
+    if part == "build":
+        if traces and traces.has("chat+corpus") and not plan.quick:
+            return corpus_build(plan, traces.corpus("chat+corpus"), len(traces.tokenizer))
+        _, documents = synthetic_text(1, 100_000 if plan.quick else 1_000_000)
+        return corpus_build(plan, documents, SYNTHETIC_VOCAB)
+    if part == "time":
+        return time_per_step(plan, traces, workloads or TIMED_WORKLOADS)
+    return tokens_per_step(plan, traces, workloads or WORKLOADS)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = parse(arguments)
+    device = resolve_device(options.device)
+    absent = skipped(options.peers, device)
+    peers = [name for name in options.peers if name not in absent]
+    plan = Plan(device, options.quick, peers, options.cpu_time and device.type == "cpu")
+    traces = None
+    if options.traces:
+        limit = options.conversations or (4 if options.quick else None)
+        traces = Traces(options.traces, options.tokenizer, limit)
+    else:
+        absent |= {part: "needs --traces" for part in options.parts if part in PARTS[1:3]}
+    for name, reason in absent.items():
+        print(f"{name}: skipped, {reason}")
+
+    warm_up(plan)
+    results = {
+        "device": str(device),
+        "quick": options.quick,
+        "by_cpu_time": plan.by_cpu_time,
+        "conversations": options.conversations,
+        "peer_versions": versions(),
+        "skipped": absent,
+        "targets": plan.targets,
+    }
+    for part in PARTS:
+        if part in options.parts and part not in absent:
+            results[part] = run_part(part, plan, traces, options.workloads)
+            if options.out:
+                write_results(options.out, results)
+    for target in plan.targets:
+        verdict = "met" if target["met"] else "NOT MET"
+        print(f"{target['what']:<58}{target['value']:8.3f}  {target['target']:<9}{verdict}")
+
+
+if __name__ == "__main__":
+    main()

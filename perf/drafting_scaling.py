@@ -1,0 +1,113 @@
+"""How the time per step grows with the batch, the context, the corpus and the history.
+
+The text is synthetic. All the cases of a sweep take turns in one run. Prompt intake is counted,
+spread over the response.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from perf.drafting_plan import (
+    Plan,
+    first_tokens,
+    show,
+    synthetic_requests,
+    synthetic_text,
+)
+from perf.drafting_replay import Replay, play_together
+from perf.peers.contender import NODES, Contender, Tokens
+from perf.peers.roster import OURS
+
+_BATCH = 8
+_CONTEXT = 1024
+_RESPONSE = 256
+_HISTORY_BYTES_PER_TOKEN = 80
+# The CPU peers take 300 to 500 bytes and 3 us for each token of a corpus.
+_MAX_PEER_CORPUS = 1_000_000
+_PEERS = ("sglang", "arctic-4", "vllm-suffix", "vllm-ngram")
+
+Sweep = dict[int, dict[str, Any]]
+
+
+def scaling(plan: Plan) -> dict[str, Sweep]:
+    if plan.quick:
+        batches, contexts, corpora = (1, 32), (8192, 131_072), (0, 20_000, 200_000)
+        histories, requests = (2_000, 20_000), 2
+    else:
+        batches, contexts = (1, 8, 32, 256), (1024, 8192, 32_768, 131_072)
+        corpora, histories = (0, 10**6, 10**7, 10**8), (15_000, 150_000, 1_500_000)
+        requests = 32
+    longest = min(requests, _BATCH) * (contexts[-1] + _RESPONSE)
+    text, documents = synthetic_text(longest, corpora[-1])
+    usual = synthetic_requests(text, requests, _CONTEXT, _RESPONSE)
+    batch = min(requests, _BATCH)
+    names = [OURS] if plan.quick else plan.among(*_PEERS)
+
+    def by_batch(name: str, size: int) -> Replay:
+        traffic = synthetic_requests(text, max(size, requests), _CONTEXT, _RESPONSE)
+        return plan.replay(name, traffic, size)
+
+    def by_context(name: str, size: int) -> Replay:
+        return plan.replay(name, synthetic_requests(text, batch, size, _RESPONSE), batch)
+
+    def by_corpus(name: str, size: int) -> Replay:
+        return plan.replay(name, usual, batch, first_tokens(documents, size))
+
+    def by_history(size: int) -> Replay:
+        replay = plan.replay(OURS, usual, batch, history_bytes=size * _HISTORY_BYTES_PER_TOKEN)
+        _fill_history(replay.contender, first_tokens(documents, size), batch)
+        return replay
+
+    def with_corpus(size: int) -> Sequence[str]:
+        return names if size <= _MAX_PEER_CORPUS else [OURS]
+
+    results = {
+        "batch": _sweep("batch", {(s, n): by_batch(n, s) for s in batches for n in names}),
+        "context": _sweep("context", {(s, n): by_context(n, s) for s in contexts for n in names}),
+        "corpus": _sweep(
+            "corpus", {(s, n): by_corpus(n, s) for s in corpora for n in with_corpus(s)}
+        ),
+        "history": _sweep("history", {(s, OURS): by_history(s) for s in histories}),
+    }
+    if plan.device.type == "cpu":
+        _judge(plan, results, "context", 8192, 131_072, 4)
+        for axis, sizes in (("corpus", corpora[1:]), ("history", histories)):
+            for small, large in pairwise(sizes):
+                _judge(plan, results, axis, small, large, 1.5)
+    return results
+
+
+def _fill_history(contender: Contender, responses: Sequence[Tokens], batch: int) -> None:
+    """Passes the responses through without drafting, off the clock."""
+    for first in range(0, len(responses), batch):
+        texts = np.stack(responses[first : first + batch])
+        slots = list(range(len(texts)))
+        for slot in slots:
+            contender.start(slot, texts[slot, :1])
+        for start in range(1, texts.shape[1], NODES):
+            count = min(NODES, texts.shape[1] - start)
+            contender.commit(slots, list(texts[:, : start + count]), [count] * len(slots))
+        for slot in slots:
+            contender.finish(slot)
+    contender.spent = dict.fromkeys(contender.spent, 0.0)
+
+
+def _sweep(axis: str, replays: Mapping[tuple[int, str], Replay]) -> Sweep:
+    sweep: Sweep = {}
+    for (size, name), result in play_together(replays).items():
+        sweep.setdefault(size, {})[name] = result
+    for size, results in sweep.items():
+        show(f"{axis} {size:,}", results)
+    return sweep
+
+
+def _judge(
+    plan: Plan, results: Mapping[str, Sweep], axis: str, small: int, large: int, limit: float
+) -> None:
+    before, after = (results[axis][size][OURS]["request_step_us"] for size in (small, large))
+    plan.target(f"{axis} {large:,} over {small:,}: time a step", after / before, "<=", limit)

@@ -1,0 +1,45 @@
+"""draftgram, through its public API."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import draftgram as dg
+from perf.peers.contender import NODES, DeviceContender, Draft, Sizes, Tokens
+from perf.timer import seconds
+
+
+class Draftgram(DeviceContender):
+    def __init__(self, sizes: Sizes, **options: Any) -> None:
+        super().__init__(sizes)
+        self.drafter = dg.Drafter(
+            sizes.vocab_size, sizes.slots, sizes.max_context, NODES, device=sizes.device, **options
+        )
+
+    def load_corpus(self, documents: Sequence[Tokens]) -> float:
+        def load() -> None:
+            self.drafter.corpora.add("corpus", documents)
+            self.drafter.sync()
+
+        return seconds(load, self.clock)
+
+    def start(self, slot: int, prompt: Tokens) -> None:
+        self.timed("intake", lambda: self.drafter.add_request(slot, prompt))
+
+    def launch_propose(self) -> None:
+        self._tree = self.drafter.propose(self.slots)
+
+    def read_drafts(self) -> list[Draft]:
+        tree = self._tree
+        rows = tree.tokens.tolist(), (tree.parents - 1).tolist(), tree.sizes.tolist()
+        return [
+            Draft(tokens[1:size], parents[1:size])
+            for tokens, parents, size in zip(*rows, strict=True)
+        ]
+
+    def launch_commit(self) -> None:
+        self.drafter.commit(self.slots, self.tokens, self.counts)
+
+    def finish(self, slot: int) -> None:
+        self.timed("finish", lambda: self.drafter.finish_request(slot))
