@@ -20,6 +20,8 @@ from perf.timer import write_results
 SECONDS = 460
 """Eight minutes, less the time to start and to report."""
 
+_REHEARSAL_SECONDS = 1800
+
 
 def plan(folder: Path, rehearse: bool, suite: Sequence[str]) -> list[Part]:
     device = "cpu" if rehearse else "cuda"
@@ -125,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     folder.mkdir(parents=True, exist_ok=True)
     chosen = [part for part in parts if part.name in (options.only or names)]
-    outcomes = run_all(chosen, folder, SECONDS)
+    outcomes = run_all(chosen, folder, _REHEARSAL_SECONDS if options.rehearse else SECONDS)
     success = is_success(outcomes, options.strict)
     report = {
         "rehearsal": options.rehearse,

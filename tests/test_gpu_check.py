@@ -8,7 +8,7 @@ import torch
 
 from draftgram.kernels.runtime.nvtx import traced
 from perf import decode_loop, gpu_check, profile
-from perf.gpu_parts import Part
+from perf.gpu_parts import ROOT, Part
 
 SAMPLE_TESTS = """
 import pytest
@@ -46,15 +46,22 @@ def tools(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_rehearsal_runs_every_part(tmp_path, capsys):
-    suite = ("--suite", "tests/kernels/test_staging.py")
-    status = gpu_check.main(["--rehearse", "--strict", *suite, "--out", str(tmp_path)])
-    assert status == 0, capsys.readouterr().out
+def test_the_rehearsal_runs_every_kind_of_part(tmp_path, capsys):
+    # The others differ only in their files, which this suite runs itself, or in their tool.
+    parts = ["suite", "sampling", "drafting", "memcheck"]
+    options = ["--only", *parts, "--suite", "tests/kernels/test_staging.py", "--out", str(tmp_path)]
+    assert gpu_check.main(["--rehearse", "--strict", *options]) == 0, capsys.readouterr().out
     report = json.loads((tmp_path / "report.json").read_text())["results"]
     assert report["rehearsal"]
-    assert list(report["parts"]) == [part.name for part in gpu_check.plan(tmp_path, False, [])]
+    assert list(report["parts"]) == parts
     assert report["parts"]["sampling"]["results"]
     assert report["parts"]["drafting"]["results"]
+
+
+def test_every_file_of_gpu_tests_has_a_part(tmp_path):
+    words = [word for part in gpu_check.plan(tmp_path, True, []) for word in part.command]
+    named = {ROOT / word for word in words if word.endswith(".py")}
+    assert named == set(ROOT.glob("tests/gpu/test_*.py"))
 
 
 def test_the_parts_fit_eight_minutes(tmp_path):

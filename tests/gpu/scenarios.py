@@ -73,11 +73,12 @@ def grammar_hints(device):
     run = Run(device)
     for slot in range(3):
         run.drafter.add_request(slot, run.text(20, alphabet=8))
-    masks = torch.zeros(2, -(-VOCAB // 32), dtype=torch.int32, device=device)
+    masks = torch.zeros(3, -(-VOCAB // 32), dtype=torch.int32, device=device)
     masks[1, 0] = 0b1010
-    forced = [[0, -1, 900, -1], [900, 0, 901, -1], [901, 1, -1, 1]]
+    masks[2, 900 // 32] = 1 << 900 % 32
+    forced = [[0, -1, 900, 2], [900, 0, 901, -1], [901, 1, -1, 1]]
     nothing_allowed = [[0, -1, -1, 0]] * 3
-    nonsense = [[-5, 2, VOCAB, 2], [2**31 - 1, 7, -9, -9], [0, 0, 0, 0]]
+    nonsense = [[-5, 2, VOCAB, 3], [2**31 - 1, 7, -9, -9], [0, 0, 0, 0]]
     nodes = run.tensor([forced, nothing_allowed, nonsense, nonsense])
     hints = dg.GrammarHints(run.tensor([20] * 4), run.tensor([3, 1, 999, 0]), nodes, masks)
     yield run.propose([0, 1, 2], hints=hints)
