@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
@@ -106,7 +107,8 @@ class HintedProposer:
 
     def propose(self, slots: torch.Tensor, reqs: Mapping[int, Any]) -> DraftTree:
         """`reqs` are the requests with grammars, by row. None of them has a step in flight."""
-        share = min(max(self._step_nodes // len(reqs), 1), _MAX_REQUEST_NODES)
+        reqs = dict(islice(reqs.items(), self._step_nodes))
+        share = min(self._step_nodes // len(reqs), _MAX_REQUEST_NODES)
         width = self._drafter.max_nodes
         lookaheads = {row: self._lookahead(req) for row, req in reqs.items()}
         trees = {

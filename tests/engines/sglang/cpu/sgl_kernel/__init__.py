@@ -1,0 +1,81 @@
+"""Stands in for SGLang's compiled CPU ops, which its PyPI wheel lacks. All else is the real thing.
+
+The tree ops are SGLang's own Triton kernels, interpreted.
+"""
+
+import ctypes
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def _attend(q, keys, values, locations, visible, scale):
+    heads_first = (t.transpose(0, 1)[None] for t in (q, keys[locations], values[locations]))
+    out = scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)
+    return out[0].transpose(0, 1)
+
+
+def extend_attention_cpu(q, _k, _v, out, keys, values, _ks, _vs, table, rows, *rest):
+    lengths, counts, starts, _, scale, *_, tree_mask, _ = rest
+    for b, (row, length, count, start) in enumerate(
+        zip(*(t.tolist() for t in (rows, lengths, counts, starts)), strict=True)
+    ):
+        visible = torch.ones(count, length, dtype=torch.bool).tril(length - count)
+        if tree_mask is not None:
+            visible[:, length - count :] = tree_mask.view(-1, count, count)[b]
+        new = slice(start, start + count)
+        out[new] = _attend(q[new], keys, values, table[row, :length], visible, scale)
+
+
+def decode_attention_cpu(q, keys, values, _ks, _vs, out, k, v, locations, _, table, rows, *rest):
+    lengths, scale, *_ = rest
+    keys[locations], values[locations] = k.view(-1, *keys.shape[1:]), v.view(-1, *values.shape[1:])
+    for b, (row, length) in enumerate(zip(rows.tolist(), lengths.tolist(), strict=True)):
+        out[b] = _attend(q[b : b + 1], keys, values, table[row, :length], None, scale)[0]
+
+
+def assign_extend_cache_locs_cpu(rows, table, starts, ends, out, _width):
+    spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
+    locations = torch.cat([table[row, start:end] for row, start, end in spans])
+    out[: len(locations)] = locations
+
+
+def assign_req_to_token_pool_cpu(rows, table, starts, ends, locations, _width):
+    counts = (ends - starts).tolist()
+    pieces = locations[: sum(counts)].split(counts)
+    for row, start, piece in zip(rows.tolist(), starts.tolist(), pieces, strict=True):
+        table[row, start : start + len(piece)] = piece
+
+
+def fill_accept_out_cache_loc_cpu(accept_index, locations, out):
+    accepted = locations[accept_index[accept_index >= 0]]
+    out[: len(accepted)] = accepted
+
+
+def copy_all_layer_kv_cache_cpu(pointers, strides, targets, sources):
+    moves = [(t, s) for t, s in zip(targets.tolist(), sources.tolist(), strict=True) if t != s]
+    for base, stride in zip(pointers.tolist(), strides.tolist(), strict=True):
+        rows = [ctypes.string_at(base + source * stride, stride) for _, source in moves]
+        for (target, _), row in zip(moves, rows, strict=True):
+            ctypes.memmove(base + target * stride, row, stride)
+
+
+def verify_tree_greedy_cpu(**arguments):
+    from sglang.kernels.ops.speculative.spec_tree import verify_tree_greedy_triton
+
+    verify_tree_greedy_triton(**{k.replace("retrive", "retrieve"): v for k, v in arguments.items()})
+
+
+def __getattr__(name):
+    """SGLang imports many ops that these tests never run."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def missing(*args, **kwargs):
+        raise NotImplementedError(f"there is no stand-in for sgl_kernel.{name}")
+
+    return missing
+
+
+torch.ops.sgl_kernel.extend_attention_cpu = extend_attention_cpu
+torch.ops.sgl_kernel.decode_attention_cpu = decode_attention_cpu

@@ -1,0 +1,145 @@
+"""One server with draftgram's defaults, which chunks its prefills and often retracts a request."""
+
+import json
+
+import jsonschema
+import pytest
+
+from tests.engines.sglang.serving import (
+    ADMIN_KEY,
+    API_KEY,
+    NGRAM,
+    SCHEMA,
+    corpora,
+    corpus_call,
+    generate,
+    generate_all,
+    logprobs,
+    outputs,
+    serve,
+    server_state,
+    steps,
+)
+
+
+@pytest.fixture(scope="module")
+def first_corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "first.jsonl"
+    path.write_text('"Tides follow the moon."\n"Bread needs flour."\n')
+    return path
+
+
+@pytest.fixture(scope="module")
+def server(plain, first_corpus, tmp_path_factory):
+    flags = (
+        f"{NGRAM} --chunked-prefill-size 32 --speculative-ngram-max-trie-depth 7 "
+        f"--speculative-ngram-external-corpus-path {first_corpus} "
+        "--speculative-ngram-external-sam-budget 1 "
+        "--speculative-ngram-external-corpus-max-tokens 300"
+    )
+    env = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
+    with serve(tmp_path_factory.mktemp("server"), flags, DRAFTGRAM_SGLANG="1", **env) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def answers(server):
+    return generate_all(server)
+
+
+def accepted(server):
+    drafts = server_state(server)["draftgram"]["drafts"]
+    return {source: counts["accepted"] for source, counts in drafts.items()}
+
+
+def test_output_equals_that_without_speculation(answers, plain):
+    assert outputs(answers) == outputs(plain)
+    assert logprobs(answers["copy"]) == pytest.approx(logprobs(plain["copy"]), abs=1e-3)
+    assert any(answer["meta_info"]["num_retractions"] for answer in answers.values())
+    jsonschema.validate(json.loads(answers["france"]["text"]), SCHEMA)
+
+
+def test_draftgram_made_the_drafts_that_sglang_accepted(server, plain):
+    before = sum(accepted(server).values())
+    answer = generate(server, "copy")
+    gained = sum(accepted(server).values()) - before
+    assert gained >= len(answer["output_ids"]) - 1 - steps(answer) >= 10
+
+
+def test_text_that_the_grammar_forces_is_drafted(server, plain):
+    before = accepted(server)["grammar"]
+    answer = generate(server, "france")
+    assert answer["output_ids"] == plain["france"]["output_ids"]
+    assert accepted(server)["grammar"] - before >= 10
+    assert steps(answer) < 0.6 * len(answer["output_ids"])
+
+
+def test_a_corpus_cuts_the_steps_until_it_is_removed(server, plain):
+    without = generate(server, "story")
+    status, added = corpus_call(server, "add", corpus_id="story", documents=[without["text"]])
+    assert (status, added["success"]) == (200, True)
+    assert corpora(server)["story"] == added["loaded_token_count"] > 30
+    helped = generate(server, "story")
+    assert corpus_call(server, "remove", corpus_id="story")[0] == 200
+    assert "story" not in corpora(server)
+    after = generate(server, "story")
+
+    for answer in (without, helped, after):
+        assert answer["output_ids"] == plain["story"]["output_ids"]
+    assert 2 * steps(helped) < steps(without)
+    assert steps(after) == pytest.approx(steps(without), abs=2)
+
+
+def test_history_serves_one_cache_salt_until_a_flush(server):
+    first = steps(generate(server, "story", salt="tenant"))
+    assert 2 * steps(generate(server, "story", salt="tenant")) < first
+    assert steps(generate(server, "story", salt="other")) == pytest.approx(first, abs=2)
+    server.call("/flush_cache?timeout=60", {}, key=ADMIN_KEY)
+    assert steps(generate(server, "story", salt="tenant")) == pytest.approx(first, abs=2)
+
+
+def test_a_failed_load_leaves_the_server_and_its_corpora_intact(server, plain, tmp_path):
+    assert (
+        corpus_call(server, "add", corpus_id="kept", documents=[plain["story"]["text"]])[0] == 200
+    )
+    before = corpora(server)
+    broken = tmp_path / "broken.jsonl"
+    broken.write_text('"fine"\n{not json\n')
+    for body, cause in (
+        ({"corpus_id": "kept", "documents": ["other words"]}, "already exists"),
+        ({"corpus_id": "big", "documents": [" word" * 290]}, "remaining token budget"),
+        ({"corpus_id": "none", "documents": [""]}, "empty"),
+        ({"corpus_id": "bad\n", "documents": ["words"]}, "printable"),
+        ({"corpus_id": "broken", "file_path": str(broken)}, "line 2"),
+    ):
+        status, answer = corpus_call(server, "add", **body)
+        assert (status, answer["success"]) == (400, False)
+        assert cause in answer["message"]
+    assert corpora(server) == before
+    answer = generate(server, "story")
+    assert answer["output_ids"] == plain["story"]["output_ids"]
+    assert steps(answer) < len(answer["output_ids"]) / 2
+    assert corpus_call(server, "remove", corpus_id="kept")[0] == 200
+
+
+def test_the_start_up_corpus_is_loaded(server, first_corpus):
+    # Eleven tokens, and the separator that SGLang counts.
+    assert corpora(server)[str(first_corpus)] == 12
+
+
+def test_a_request_without_the_key_is_refused(server, first_corpus):
+    before = corpora(server)
+    for key in (None, API_KEY):
+        for path, body in (
+            ("/add_external_corpus", {"corpus_id": "new", "documents": ["words"]}),
+            ("/remove_external_corpus", {"corpus_id": str(first_corpus)}),
+            ("/list_external_corpora", None),
+        ):
+            assert server.request(path, body, key=key)[0] == 401
+    assert server.request("/generate", {"text": "Hello"}, key=None)[0] == 401
+    assert corpora(server) == before
+
+
+def test_a_flag_without_effect_is_logged_once(server):
+    assert server.log.count("--speculative-ngram-max-trie-depth 7 has no effect") == 1
+    assert "--speculative-ngram-match-type" not in server.log

@@ -1,0 +1,21 @@
+"""A server that cannot use draftgram stops, and says why."""
+
+import pytest
+
+from tests.engines.server import ServerExited
+from tests.engines.sglang.serving import NGRAM, serve
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "message"),
+    [
+        (NGRAM, {"DRAFTGRAM_SGLANG_SAMPLE": "1"}, "DRAFTGRAM_SGLANG_SAMPLE is no option"),
+        ("", {}, "DRAFTGRAM_SGLANG=1 needs --speculative-algorithm NGRAM"),
+    ],
+)
+def test_what_is_unsupported_stops_the_start(tmp_path, flags, env, message):
+    with (
+        pytest.raises(ServerExited, match=message),
+        serve(tmp_path, flags, DRAFTGRAM_SGLANG="1", **env),
+    ):
+        pass
