@@ -24,6 +24,7 @@ from draftgram.kernels.sample_state import (
 from draftgram.kernels.status import Status
 from draftgram.sampler.params import SamplingParams
 
+_GOLDEN = 0x9E3779B97F4A7C15
 _MAX_SCALE = 1e30
 """An infinite scale would make the best logit 0 * inf."""
 
@@ -32,7 +33,7 @@ def check_seed(seed: int) -> int:
     return check_int("seed", seed, -(2**63), 2**64 - 1)
 
 
-def scramble(value: int) -> int:
+def _scramble(value: int) -> int:
     """SplitMix64's output function, which the kernels' noise uses too."""
     value %= 2**64
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 % 2**64
@@ -40,9 +41,14 @@ def scramble(value: int) -> int:
     return value ^ value >> 31
 
 
+def seed_word(seed: int) -> int:
+    """What a record holds. The offset keeps the common seed 0 off the function's fixed point."""
+    return _scramble(seed + _GOLDEN)
+
+
 def child_seed(seed: int, index: int) -> int:
     """The seed of a sampler's admission, or of a request's fork, number `index`."""
-    return scramble(scramble(~seed) + (index + 1) * 0x9E3779B97F4A7C15)
+    return _scramble(_scramble(~seed) + (index + 1) * _GOLDEN)
 
 
 def encode_request(
@@ -84,7 +90,7 @@ def encode_request(
         "logprobs": -1 if params.logprobs is None else params.logprobs,
         "constrained": params.grammar is not None,
         "adjusted": adjusted,
-        "seed": scramble(seed),
+        "seed": seed_word(seed),
         "scale": min(math.log2(math.e) / temperature, _MAX_SCALE) if temperature else 0,
         "top_p": params.top_p,
         "min_p_gap": temperature * math.log(params.min_p) if params.min_p else -math.inf,

@@ -39,7 +39,7 @@ from draftgram.kernels.sample_state import (
 from draftgram.kernels.status import Status
 from draftgram.kernels.tree import DraftTree
 from draftgram.sampler.params import SamplingParams
-from draftgram.sampler.records import check_seed, child_seed, encode_request, scramble
+from draftgram.sampler.records import check_seed, child_seed, encode_request, seed_word
 
 __all__ = ["FREE", "MISSING", "Masks", "ParkedRow", "RowSampler"]
 
@@ -202,7 +202,7 @@ class RowSampler:
         seed = child_seed(request.seed, request.forks) if seed is None else check_seed(seed)
         marks = state.marks[source] if request.has_marks else None
         self._place(target, _Request(seed, request.has_marks), state.records[source], marks)
-        words = np.array([scramble(seed)], np.uint64).view(np.int32)
+        words = np.array([seed_word(seed)], np.uint64).view(np.int32)
         self._staging.upload(state.records[target, _SEED : _SEED + 2], words)
         self._requests[source] = replace(request, forks=request.forks + 1)
 

@@ -15,7 +15,7 @@ inline uint64_t scramble(uint64_t value) {
 }
 
 inline uint64_t random_bits(uint64_t stream, uint64_t counter) {
-  return scramble(stream + (counter + 1) * 0x9E3779B97F4A7C15u);
+  return scramble((stream + counter) * 0x9E3779B97F4A7C15u);
 }
 
 // In (0, 1), with full precision near 0, where a race is won.

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from draftgram.kernels.triton.operands import (
+    EXACT,
     aligned_pointer,
     compiled_once,
     index_operand,
@@ -89,4 +90,5 @@ def launch_bitmask(
             *(bitmask.data_ptr(), bitmask.stride(0), bitmask.shape[1], rows),
             *index_operand(indices),
             num_warps=4,
+            **EXACT,
         )

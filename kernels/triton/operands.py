@@ -12,6 +12,9 @@ import torch
 import triton
 import triton.language as tl
 
+EXACT = {"enable_fp_fusion": False}
+"""A launch option. Without fusion, every kernel computes an adjusted logit to the same bits."""
+
 
 def compiled_once(kernel: Callable[..., None]) -> Any:
     """`triton.jit`, without specialisation on the values of run-time arguments."""

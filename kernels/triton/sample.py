@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 
 from draftgram.kernels.sample_state import BLOCK, LOGIT_KINDS, SampleState, Step
-from draftgram.kernels.triton.operands import index_operand, launching_on
+from draftgram.kernels.triton.operands import EXACT, index_operand, launching_on
 from draftgram.kernels.triton.sample_filters import CANDIDATES
 from draftgram.kernels.triton.sample_logprobs import ROW_WARPS, write_logprobs
 from draftgram.kernels.triton.sample_pick import pick_tokens
@@ -40,19 +40,27 @@ class TritonSampling:
         shared = (jobs, self._work, self._area, token_count)
         with launching_on(jobs.device):
             self._plan(step)
-            # Without fusion, both kernels compute an adjusted logit to the same bits.
-            scan_logits[(rows * width, self._chunks)](*shared, num_warps=4, enable_fp_fusion=False)
+            scan_logits[(rows * width, self._chunks)](*shared, num_warps=4, **EXACT)
             pick_tokens[(rows * width,)](
-                *shared, self._blocks, num_warps=PICK_WARPS[self._blocks], enable_fp_fusion=False
+                *shared, self._blocks, num_warps=PICK_WARPS[self._blocks], **EXACT
             )
             walk_trees[(rows,)](
-                jobs, out.tokens, out.counts, out.nodes, out.status, stride, width, num_warps=1
+                jobs,
+                out.tokens,
+                out.counts,
+                out.nodes,
+                out.status,
+                stride,
+                width,
+                num_warps=1,
+                **EXACT,
             )
             write_logprobs[(rows * width,)](
                 *(jobs, out.tokens, out.nodes, out.logprobs, out.top_tokens, out.top_logprobs),
                 *(stride, top, width, token_count),
                 num_warps=ROW_WARPS,
                 maxnreg=128,
+                **EXACT,
             )
 
     def _plan(self, step: Step) -> None:
@@ -72,4 +80,5 @@ class TritonSampling:
             masks.table.shape[0] if masks else 0,
             masks.rows.data_ptr() if masks else 0,
             num_warps=2,
+            **EXACT,
         )

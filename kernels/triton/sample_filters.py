@@ -28,13 +28,27 @@ _NO_BLOCK = tl.constexpr(MAX_VOCAB // state.BLOCK)
 
 
 @triton.jit
+def _number(ones):
+    """Numbers the ones of a matrix from 0, and counts them.
+
+    A thread holds a column, so only the columns' totals cross threads.
+    """
+    totals = tl.sum(ones, 0)
+    return (tl.cumsum(totals, 0) - totals)[None, :] + tl.cumsum(ones, 0) - 1, tl.sum(totals)
+
+
+@triton.jit
 def _list_blocks(wanted, listed):
-    """Stores the numbers of the wanted blocks, and returns how many they are."""
-    ones = wanted.to(tl.int32)
+    """Stores the numbers of the wanted blocks, in any order, and returns how many they are."""
+    rows: tl.constexpr = 4 if wanted.shape[0] < 2048 else 8
+    columns: tl.constexpr = wanted.shape[0] // rows
+    ones = tl.reshape(wanted.to(tl.int32), (rows, columns))
+    blocks = tl.arange(0, rows)[:, None] * columns + tl.arange(0, columns)[None, :]
+    places, count = _number(ones)
     tl.debug_barrier()
-    tl.store(listed + tl.cumsum(ones, 0) - 1, tl.arange(0, wanted.shape[0]), wanted)
+    tl.store(listed + places, blocks, ones != 0)
     tl.debug_barrier()
-    return tl.sum(ones)
+    return count
 
 
 @triton.jit
@@ -138,11 +152,10 @@ def _collect_listed(row, count, low, high, is_bound, areas, TILE: tl.constexpr):
         reaching = tl.sum((keys >= low).to(tl.int32), 1).to(tl.float32)
         tl.store(masses + blocks, reaching, blocks < tl.where(is_bound, _NO_BLOCK, 0))
         inside = ((keys >= low) & (keys < high)).to(tl.int32)
-        # A thread holds a column, so only the columns' totals cross threads.
-        totals = tl.sum(inside, 0)
-        places = (found + tl.cumsum(totals, 0) - totals)[None, :] + tl.cumsum(inside, 0) - 1
+        places, added = _number(inside)
+        places += found
         tl.store(candidates + places, keys, (inside != 0) & (places < CANDIDATES))
-        found += tl.sum(totals)
+        found += added
         start += TILE
     return found
 

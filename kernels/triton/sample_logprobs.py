@@ -10,7 +10,7 @@ import triton.language as tl
 from draftgram.kernels import sample_state as state
 from draftgram.kernels.limits import MAX_VOCAB
 from draftgram.kernels.sample_output import MAX_LOGPROBS
-from draftgram.kernels.triton.operands import compiled_once, launching_on, pointer
+from draftgram.kernels.triton.operands import EXACT, compiled_once, launching_on, pointer
 from draftgram.kernels.triton.sample_tiles import (
     FLOAT32,
     INFINITE_KEY,
@@ -147,4 +147,5 @@ def launch_top_tokens(logits: torch.Tensor, out: torch.Tensor) -> None:
             *(out, out.shape[-1], logits.data_ptr(), state.LOGIT_KINDS[logits.dtype]),
             *(logits.stride(0), logits.stride(1), width, token_count),
             num_warps=ROW_WARPS,
+            **EXACT,
         )

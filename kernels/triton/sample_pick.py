@@ -51,7 +51,8 @@ _GRAMMAR_FAILED = tl.constexpr(Status.GRAMMAR_FAILED.value)
 @triton.jit
 def _random_bits(stream, counter):
     """SplitMix64, at any place in its sequence."""
-    value = stream + (counter + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
+    # The sum comes first, or each counter's product would be kept in registers between draws.
+    value = (stream + counter.to(tl.uint64)) * 0x9E3779B97F4A7C15
     value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9
     value = (value ^ (value >> 27)) * 0x94D049BB133111EB
     return value ^ (value >> 31)

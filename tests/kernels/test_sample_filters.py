@@ -127,12 +127,11 @@ def unscramble(value):
 
 def seed_that_gives(bits, counter):
     """A seed whose first draw has exactly these random bits for a token's or a block's counter."""
-    stream = (unscramble(bits) - (counter + 1) * reference.GOLDEN) % 2**64
-    seed = unscramble((unscramble(stream) - reference.GOLDEN) % 2**64)
-    assert (
-        reference.random_bits(reference.random_bits(reference.scramble(seed), 0), counter) == bits
-    )
-    return seed
+    inverse = pow(reference.GOLDEN, -1, 2**64)
+    stream = (unscramble(bits) * inverse - counter) % 2**64
+    word = unscramble(stream) * inverse % 2**64
+    assert reference.random_bits(reference.random_bits(word, 0), counter) == bits
+    return (unscramble(word) - reference.GOLDEN) % 2**64
 
 
 def draws_that_favour(backend, logits, options, tokens):

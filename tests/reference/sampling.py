@@ -19,7 +19,7 @@ def scramble(value):
 
 
 def random_bits(stream, counter):
-    return scramble(stream + (counter + 1) * GOLDEN)
+    return scramble((stream + counter) * GOLDEN)
 
 
 def race(stream, weights):
@@ -78,7 +78,7 @@ def choose(values, params, position):
         return int(values.argmax())
     weights, in_top_p, in_min_p = filters(values, params)
     for attempt in range(128):
-        stream = random_bits(scramble(params.seed), position * 128 + attempt)
+        stream = random_bits(scramble(params.seed + GOLDEN), position * 128 + attempt)
         masses = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK))
         first = (race(stream, {2**20 + i: mass for i, mass in enumerate(masses)}) - 2**20) * BLOCK
         token = race(stream, dict(enumerate(weights[first : first + BLOCK], first)))
