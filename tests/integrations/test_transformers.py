@@ -164,6 +164,25 @@ def test_dear_drafts_are_not_made(model):
         assert [generator.generate([[5]], greedy(20))[0].steps for _ in range(2)] == [20, 20]
 
 
+@pytest.mark.parametrize(("prompts", "width"), [(3, 1), (4, 4)])
+def test_a_row_that_is_ahead_widens_steps_only_while_prompts_wait(
+    model, monkeypatch, prompts, width
+):
+    def propose(drafter, *args, real=dg.Drafter.propose, **options):
+        tree = real(drafter, *args, **options)
+        tree.tokens[0], tree.parents[0] = 7, torch.arange(4) - 1
+        tree.probs[0], tree.probs[1:, 1:], tree.sizes[:] = 1, 0, 1
+        tree.sizes[0] = 4
+        return tree
+
+    monkeypatch.setattr(dg.Drafter, "propose", propose)
+    with Generator(model, max_batch=3, max_nodes=4, cost=FREE_DRAFTS) as generator:
+        shapes = []
+        model.lm_head.register_forward_hook(lambda _, x, __: shapes.append(x[0].shape[:2]))
+        generator.generate([[5]] * prompts, greedy(12, logit_bias={7: 100}))
+    assert shapes[3:5] == [(3, 4), (3, width)]
+
+
 def test_by_default_it_finds_out_that_drafts_pay(model):
     with Generator(model) as generator:
         first, second = (generator.generate([[5]], greedy(60))[0] for _ in range(2))

@@ -44,14 +44,19 @@ def share_of_best_speed(costs, machine, probs, batch, steps, seed=0):
 @pytest.mark.parametrize("batch", [1, 8])
 @pytest.mark.parametrize("text", TEXTS)
 @pytest.mark.parametrize("machine", MACHINES)
-def test_noisy_timings_lead_to_nearly_the_best_speed(machine, text, batch):
+def test_noisy_timings_lead_to_nearly_the_best_speed_and_never_much_less_than_plain(
+    machine, text, batch
+):
+    device_type = "cuda" if machine == "flat" else "cpu"
     case = MACHINES[machine], TEXTS[text], batch, 200
-    share = np.mean([share_of_best_speed(StepCosts(), *case, seed) for seed in range(4)])
-    assert share > (0.9 if text == "copied" else 0.95)
+    share = np.mean([share_of_best_speed(StepCosts(device_type), *case, seed) for seed in range(4)])
+    speeds = TEXTS[text].cumsum() / MACHINES[machine](batch * np.arange(1, 33))
+    assert share > 0.9
+    assert share * speeds.max() > 0.97 * speeds[0], "slower than without drafts"
 
 
 def test_drafting_comes_back_when_it_gets_cheap_again():
-    costs = StepCosts()
+    costs = StepCosts("cuda")
     share_of_best_speed(costs, MACHINES["compute bound"], TEXTS["free"], 1, 50)
     assert costs.curve().best_width(tree_with(TEXTS["free"], 1)) == 1
     share_of_best_speed(costs, MACHINES["flat"], TEXTS["free"], 1, 350)

@@ -67,7 +67,7 @@ class Generator:
         if max_context is None:
             max_context = min(positions or _DEFAULT_MAX_CONTEXT, _DEFAULT_MAX_CONTEXT)
         self._max_context = check_int("max_context", max_context, 2, positions or 2**31 - 1)
-        self._cost = StepCosts() if cost is None else cost
+        self._cost = StepCosts(device.type) if cost is None else cost
         self._busy = False
 
         self.fallback_reason = support.tree_obstacle(self._forward)

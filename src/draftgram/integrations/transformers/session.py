@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -53,7 +53,7 @@ class Session:
                     live.append(request)
                     yield self._sample(request, batch.add(request.context))
                 elif batch is not None:
-                    yield from self._step(batch, live)
+                    yield from self._step(batch, live, draining=not waiting)
                 for row in reversed(range(len(live))):
                     request = live[row]
                     if request.status != Status.RUNNING or len(request.context) > self.tree_limit:
@@ -90,9 +90,9 @@ class Session:
         slots = self._slots([request])
         return self._commit([request], slots, self.sampler.sample(slots, logits))[0]
 
-    def _step(self, batch: TreeBatch, live: list[Request]) -> list[Update]:
+    def _step(self, batch: TreeBatch, live: list[Request], draining: bool) -> list[Update]:
         slots = self._slots(live)
-        tree = self._tree(live, slots, room=self.tree_limit - max(batch.lengths))
+        tree = self._tree(live, slots, self.tree_limit - max(batch.lengths), draining)
         started = time.perf_counter()
         self.sampler.prepare(slots, tree)
         out = self.sampler.verify(slots, tree, batch.step(tree))
@@ -103,7 +103,9 @@ class Session:
             self.cost.record(tree.tokens.numel(), time.perf_counter() - started)
         return updates
 
-    def _tree(self, live: list[Request], slots: torch.Tensor, room: int) -> DraftTree:
+    def _tree(
+        self, live: list[Request], slots: torch.Tensor, room: int, draining: bool
+    ) -> DraftTree:
         curve = self.cost.curve() if isinstance(self.cost, StepCosts) else self.cost
         if self.drafter is None or curve is None:
             roots = torch.tensor([[request.context[-1]] for request in live]).to(slots)
@@ -113,8 +115,9 @@ class Session:
         # Asking the grammar at every node takes a round trip a level, which only a CPU affords.
         while hints is not None and slots.is_cpu and self.sampler.refine_hints(slots, tree):
             tree = self.drafter.propose(slots, hints=hints)
-        width = curve.best_width(_narrowed(tree, room))
-        return _narrowed(tree, width)
+        tree = _narrowed(tree, room)
+        judged = _favouring_laggards(tree, live, curve) if draining and len(live) > 1 else tree
+        return _narrowed(tree, curve.best_width(judged))
 
     def _commit(self, live: list[Request], slots: torch.Tensor, out: SampleOutput) -> list[Update]:
         if self.drafter is not None:
@@ -128,6 +131,19 @@ class Session:
     def _slots(self, live: list[Request]) -> torch.Tensor:
         slots = [request.slot for request in live]
         return torch.tensor(slots, dtype=torch.int32, device=self.forward.device)
+
+
+def _favouring_laggards(tree: DraftTree, live: list[Request], curve: CostCurve) -> DraftTree:
+    """Weighs rows by the time that their tokens save once no prompt waits for a row.
+
+    Any row that ends sooner saves its own part of a step; only the last saves the fixed part.
+    """
+    assert tree.probs is not None
+    probs = tree.probs.cpu()
+    fewest = min(request.generated for request in live)
+    laggards = probs[[row for row, request in enumerate(live) if request.generated == fewest]]
+    fixed_share = min(float(curve(1) / curve(len(live))), 1.0)
+    return replace(tree, probs=probs.lerp(laggards.mean(dim=0), fixed_share))
 
 
 def _narrowed(tree: DraftTree, width: int) -> DraftTree:

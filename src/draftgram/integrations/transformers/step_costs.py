@@ -10,7 +10,8 @@ _TRUSTED_FOR = (0, 2, 16, 64, 192, 256, 256, 256, 256)
 """For how many steps 0, 1, 2... timings hold. One may be a hiccup; and load and lengths drift."""
 
 # A size without trusted timings is hoped to be cheap. That gets it tried, which corrects the hope.
-_HOPED_GROWTH = 1.05
+_HOPED_BASE_TOKENS = {"cpu": 32, "cuda": 512}
+"""The part of a step that does not grow with its tokens costs as much as this many of them."""
 _HOPED_SAVING = 0.6
 
 
@@ -23,7 +24,8 @@ class _Octave:
 class StepCosts:
     """Keeps the latest timings for each octave of token counts."""
 
-    def __init__(self) -> None:
+    def __init__(self, device_type: str) -> None:
+        self._base_tokens = _HOPED_BASE_TOKENS[device_type]
         self._octaves: dict[int, _Octave] = defaultdict(_Octave)
         self._steps = 0
 
@@ -34,13 +36,13 @@ class StepCosts:
         octave.trusted_until = self._steps + _TRUSTED_FOR[len(octave.timings)]
 
     def curve(self) -> CostCurve | None:
-        """None until a step has been timed."""
-        points = self._measured()
-        if not points:
+        """None until two steps have been timed, since the first one runs cold."""
+        if self._steps < 2:
             return None
+        points = self._measured()
         (fewest, cheapest), (most, dearest) = points[0], points[-1]
-        measured = _curve(points)
-        growth = max(_HOPED_GROWTH, (1 + dearest / float(measured(most / 2))) / 2)
+        last_growth = dearest / float(_curve(points)(most / 2))
+        growth = max(1 + most / (most + self._base_tokens), (1 + last_growth) / 2)
         if fewest > 1:
             points.insert(0, (fewest // 2, cheapest * _HOPED_SAVING))
         # Further out the cost is taken as proportional, so that widths grow an octave at a time.
