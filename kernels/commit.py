@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import torch
 
 from draftgram.kernels.checks import INDEX_DTYPES, check_tensor
@@ -14,9 +12,9 @@ from draftgram.kernels.runtime.module import load_kernel
 SOURCES = ("context", "history", "grammar", "corpus")
 """In the order of `Origin` in csrc/drafter_state.cuh."""
 
-LEARNING_RATE = float(os.environ.get("X_RATE", 0.1))
-MAX_ENERGY = float(os.environ.get("X_MAXE", 1e4))
-MAX_EXAMPLES = int(os.environ.get("X_EX", 16))
+LEARNING_RATE = 0.1
+MAX_ENERGY = 1e4
+MAX_EXAMPLES = 16
 """Tokens that one commit learns from: two a row, up to this."""
 
 

@@ -18,14 +18,27 @@ SET_WORDS = 32
 MAX_CONTEXT = 1 << 24
 """An anchor packs its position into 24 bits."""
 
-_REQUEST_INTS = ("status", "length", "prompt_length", "last_token", "serial", "corpus_count")
 REQUEST = np.dtype(
-    [*((name, np.int32) for name in (*_REQUEST_INTS, "draft_size")), ("salt", np.int64)], align=True
+    [
+        ("status", "i4"),
+        ("length", "i4"),
+        ("prompt_length", "i4"),
+        ("last_token", "i4"),
+        ("serial", "i4"),
+        ("corpus_count", "i4"),
+        ("draft_size", "i4"),
+        ("forgone", "i4"),
+        ("salt", "i8"),
+    ]
 )
 SPAN = np.dtype(
     [
-        *((name, np.int64) for name in ("context", "salt")),
-        *((name, np.int32) for name in ("begin", "count", "slot", "serial")),
+        ("context", "i8"),
+        ("salt", "i8"),
+        ("begin", "i4"),
+        ("count", "i4"),
+        ("slot", "i4"),
+        ("serial", "i4"),
     ]
 )
 

@@ -11,7 +11,7 @@ struct AppendArgs {
   Indices counts;
   int64_t* spans;     // [max_requests, 4]: a Span for each row.
   int64_t* outcomes;  // [kFromCorpus + 1, 2]: drafts offered and accepted, by source.
-  int64_t* forecast;  // [2]: tokens expected of this commit's trees, and gained, times 2^16.
+  int64_t* forecast;  // [2]: tokens expected of this commit's trees, and gained.
   int32_t width;
 };
 
@@ -19,6 +19,16 @@ struct AppendShared {
   static constexpr bool kSpreadOverThreads = false;
   Draft tree[kMaxNodes];
 };
+
+// The tokens that `top` and its descendants are expected to yield, once it is reached.
+DG_FN int expected_from(const Draft* tree, int size, int top) {
+  uint64_t within = 1ull << top;
+  float sum = tree[top].prob();
+  for (int node = top + 1; node < size; ++node) {
+    if (within >> tree[node].parent() & 1) within |= 1ull << node, sum += tree[node].prob();
+  }
+  return static_cast<int>(sum / greater(tree[top].prob(), 1e-30f) * kForecastUnit);
+}
 
 template <class Block>
 DG_FN void score_tree(const Block& block, const AppendArgs& args, AppendShared& shared,
@@ -38,20 +48,23 @@ DG_FN void score_tree(const Block& block, const AppendArgs& args, AppendShared& 
   });
   block.sync();
   block.once([&] {
-    int accepted = 0, reached = 0, expected = 0;
-    for (int node = 1; node < size; ++node) {
-      const Draft draft = shared.tree[node];
-      expected += static_cast<int>(draft.prob() * 65536.0f);
-      if (accepted < count && draft.parent() == reached && draft.token() == tokens[accepted]) {
-        tally(draft, kAccepted);
+    int accepted = 0, reached = 0;
+    for (int node = 1; node < size && accepted < count; ++node) {
+      if (shared.tree[node].parent() == reached && shared.tree[node].token() == tokens[accepted]) {
+        tally(shared.tree[node], kAccepted);
         reached = node, ++accepted;
       }
     }
+    // If even the last token was in the tree, the response has ended or the engine has cut the
+    // tree short. Only the first is a wrong forecast, so a further commit makes up the loss.
+    Request& request = request_at(state, slot);
+    const int gained = lesser(count, accepted + 1) * kForecastUnit + request.forgone;
     if (size > 1) {
-      grid_add(&args.forecast[0], expected + 65536);
-      grid_add(&args.forecast[1], static_cast<int64_t>(lesser(count, accepted + 1)) << 16);
+      grid_add(&args.forecast[0], expected_from(shared.tree, size, 0));
+      grid_add(&args.forecast[1], gained);
     }
-    request_at(state, slot).draft_size = 0;
+    request.forgone = accepted == count ? expected_from(shared.tree, size, reached) : 0;
+    request.draft_size = 0;
   });
 }
 
@@ -86,8 +99,8 @@ DG_FN void append(const Block& block, const AppendArgs& args, AppendShared& shar
     request.status = state.row_status[row] = fits ? kRunning : kContextFull;
     if (count && readable) request.last_token = static_cast<int32_t>(token(count - 1));
     if (fits) request.length = begin + count;
-    span = {slot * state.context_stride, request.salt, begin, fits ? count : 0,
-            static_cast<int32_t>(slot), request.serial};
+    span = {slot * state.context_stride, request.salt,  begin, fits ? count : 0,
+            static_cast<int32_t>(slot),  request.serial};
   });
   if (fits && count) score_tree(block, args, shared, slot, context + begin, count);
 }

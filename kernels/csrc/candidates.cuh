@@ -12,10 +12,7 @@ namespace dg {
 constexpr int kTail = 32;
 constexpr int32_t kBeforeStart = -2;
 
-#ifndef X_HH
-#define X_HH 4
-#endif
-constexpr int kHistoryHits = X_HH;
+constexpr int kHistoryHits = 4;
 constexpr int kCorpusHits = 3;
 
 struct alignas(16) Evidence {
@@ -75,7 +72,8 @@ constexpr int kShareCodes = 97;
 DG_FN int share_code(uint32_t count, float inverse_total) {
   // A float's bits are close to its logarithm: this counts half octaves below 0.97.
   const int32_t below = static_cast<int32_t>(
-      float_bits(0.97f) - float_bits(static_cast<float>(static_cast<int32_t>(count)) * inverse_total));
+      float_bits(0.97f) -
+      float_bits(static_cast<float>(static_cast<int32_t>(count)) * inverse_total));
   const int share = clamp((below >> 22) + 1 + (below >= 1 << 21), 0, 15);
   return (count != 0) * (1 + 16 * (log_bucket(count, 6) - 1) + share);
 }

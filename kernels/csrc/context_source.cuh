@@ -9,23 +9,11 @@
 
 namespace dg {
 
-#ifndef X_NEAR
-#define X_NEAR 4096
-#endif
-#ifndef X_PER
-#define X_PER 16
-#endif
-#ifndef X_RECENT
-#define X_RECENT 255
-#endif
-#ifndef X_FREQ
-#define X_FREQ 8
-#endif
-constexpr int kNear = X_NEAR;
+constexpr int kNear = 4096;
 constexpr int kAnchors = 16;
-constexpr int kPerClass = X_PER;  // Of each class, only the latest so many near occurrences vote.
-constexpr int kRecent = 255;  // Frequencies are counted over so many of prompt and of response.
-constexpr int kFrequent = X_FREQ;
+constexpr int kPerClass = 16;  // Of each class, only the latest so many near occurrences vote.
+constexpr int kRecent = 255;   // Frequencies are counted over so many of prompt and of response.
+constexpr int kFrequent = 8;
 constexpr int kContextVotes = 4 * kPerClass + kAnchors + kFrequent;
 
 // How many of the last tokens match. kSkip: not the last, but the two before it.
@@ -55,6 +43,11 @@ struct Context {
   }
   DG_FN int near_begin() const { return greater(length - kNear, 0); }
   DG_FN int near_words() const { return (length - near_begin() + kLanes - 1) / kLanes; }
+
+  // The context's last token has no successor yet.
+  DG_FN int scanned_in(int word) const {
+    return lesser(kLanes, length - 1 - near_begin() - kLanes * word);
+  }
 
   // Bit 31 - k is set where the k-th token before `end` equals the k-th from the tail's end. The
   // older half is compared only if all of the newer agrees.
@@ -104,7 +97,8 @@ struct ContextSource {
 
     const int prompt_end = clamp(context.prompt_length, 0, context.length);
     const auto for_each_recent = [&](auto body) {
-      block.for_each(lesser(prompt_end, kRecent), [&](int i) { body(context.tokens[prompt_end - 1 - i], 1u); });
+      block.for_each(lesser(prompt_end, kRecent),
+                     [&](int i) { body(context.tokens[prompt_end - 1 - i], 1u); });
       block.for_each(lesser(context.length - prompt_end, kRecent),
                      [&](int i) { body(context.tokens[context.length - 1 - i], 1u << 8); });
     };
@@ -120,7 +114,8 @@ struct ContextSource {
     // The commonest token of each hash stripe stands in for a top list.
     for_each_recent([&](int32_t token, uint32_t) {
       const uint32_t count = recent_count(token) % 256 + recent_count(token) / 256;
-      if (is_token(state, token)) block_max(&frequent[counter(token) % kFrequent], count << kTokenBits | token);
+      if (is_token(state, token))
+        block_max(&frequent[counter(token) % kFrequent], count << kTokenBits | token);
     });
   }
 
@@ -129,9 +124,7 @@ struct ContextSource {
     block.once([&] { best_occurrence = occurrences = 0; });
     const int32_t last[4] = {tail[kTail - 1], tail[kTail - 2], tail[kTail - 3], tail[kTail - 4]};
     block.for_each_warp(context.near_words(), [&](const Warp& warp, int word) {
-      // The context's last token has no successor yet.
-      const int first = context.near_begin() + kLanes * word;
-      const int count = lesser(kLanes, context.length - 1 - first);
+      const int first = context.near_begin() + kLanes * word, count = context.scanned_in(word);
       uint32_t bits[4];
       for (int k = 0; k < 4; ++k) bits[k] = warp.equal_bits(context.tokens + first, count, last[k]);
       warp.once([&] {
@@ -151,7 +144,8 @@ struct ContextSource {
       const uint32_t tally = (length >= 1) << 8 * kOneOrMore | (length >= 2) << 8 * kTwoOrMore |
                              (length >= 4) << 8 * kFourOrMore | (bits >> 29 == 3) << 8 * kSkip;
       if (!tally) return;
-      const auto found = Occurrence::pack(length, popcount(bits >> 16), context.length - next);
+      const auto found =
+          Occurrence::pack(length, popcount(bits >> 16), context.length + depth - next);
       Evidence& evidence = candidates.vote(context.tokens[next]);
       block_max(&evidence.best_occurrence, found.word);
       block_add(&evidence.occurrences, tally);
@@ -161,13 +155,16 @@ struct ContextSource {
 
     const int words = context.near_words();
     block.for_each(words, [&](int word) {
-      const auto shifted = [&](int k) { return equal[k][1 + word] << k | equal[k][word] >> (32 - k); };
+      const auto shifted = [&](int k) {
+        return equal[k][1 + word] << k | equal[k][word] >> (32 - k);
+      };
       const uint32_t one = equal[0][1 + word], two = one & shifted(1);
       const uint32_t four = two & shifted(2) & shifted(3);
       classes[kOneOrMore][word] = one & ~two;
       classes[kTwoOrMore][word] = two & ~four;
       classes[kFourOrMore][word] = four;
-      classes[kSkip][word] = ~one & shifted(1) & shifted(2);
+      const uint32_t scanned = ~(~0ull << context.scanned_in(word));
+      classes[kSkip][word] = ~one & shifted(1) & shifted(2) & scanned;
     });
     block.sync();
 

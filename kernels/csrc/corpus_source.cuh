@@ -37,7 +37,8 @@ struct CorpusSource {
   }
 
   DG_FN bool trusted(int i) const {
-    return visible[i].hit_rate < 0 || 4 * visible[i].hit_rate >= 3 * static_cast<int>(best_hit_rate);
+    return visible[i].hit_rate < 0 ||
+           4 * visible[i].hit_rate >= 3 * static_cast<int>(best_hit_rate);
   }
 
   DG_FN int lowest_level(int i) const { return trusted(i) ? 0 : kUntrustedFromLevel; }

@@ -13,8 +13,11 @@ struct Request {
   int32_t serial;        // Tells a slot's successive requests apart in the history's log.
   int32_t corpus_count;  // Keys in `chosen_corpora`, or -1 for every corpus.
   int32_t draft_size;    // Nodes in `drafts` that no commit has answered yet.
+  int32_t forgone;       // See append.cu.
   uint64_t salt;         // Stands for the history namespace. 0: no history.
 };
+
+constexpr int kForecastUnit = 1 << 16;
 
 // Tokens that one commit added to one context.
 struct Span {
@@ -79,7 +82,9 @@ struct Draft {
   }
   DG_FN float prob() const { return bits_float(static_cast<uint32_t>(word >> 36) << 2); }
   DG_FN int parent() const { return kMaxNodes - 1 - static_cast<int>(word >> 30 & 63); }
-  DG_FN int32_t token() const { return static_cast<int32_t>(~word >> 10 & ((1 << kTokenBits) - 1)); }
+  DG_FN int32_t token() const {
+    return static_cast<int32_t>(~word >> 10 & ((1 << kTokenBits) - 1));
+  }
   DG_FN int origin() const { return static_cast<int>(word & 1023); }
 };
 

@@ -13,7 +13,12 @@ DG_FN int leading_zeros(uint32_t bits) { return __clz(static_cast<int>(bits)); }
 DG_FN int lowest_bit(uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
 DG_FN uint32_t float_bits(float value) { return __float_as_uint(value); }
 DG_FN float bits_float(uint32_t bits) { return __uint_as_float(bits); }
-DG_FN void prefetch(const void*) {}  // Other warps hide the latency.
+
+DG_FN void prefetch(const void* address) {
+#if defined(__CUDACC_RTC__)
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+#endif
+}
 
 // Atomics among the threads of one block. Integers only: their order cannot change the result.
 DG_FN int32_t block_add(int32_t* address, int32_t value) { return atomicAdd(address, value); }
@@ -175,8 +180,8 @@ struct BlockOf {
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
         const int4 quad = wide[lesser(first + k * kThreads, quads - 1)];
-        const uint32_t bits = (quad.x == value) | (quad.y == value) << 1 |
-                              (quad.z == value) << 2 | (quad.w == value) << 3;
+        const uint32_t bits = (quad.x == value) | (quad.y == value) << 1 | (quad.z == value) << 2 |
+                              (quad.w == value) << 3;
         if (first + k * kThreads < quads) found |= bits << 4 * k;
       }
       for (; found; found &= found - 1) {
@@ -254,11 +259,12 @@ struct BlockOf {
 
 }  // namespace dg
 
+// The bounds allow 128 registers a thread, so that two blocks of 256 fit a multiprocessor.
 // Exports `template <class Block> void dg::name(const Block&, const Args&, Shared&)`.
-#define DG_KERNEL(name, Args, Shared, threads)                  \
-  extern "C" __global__ void __launch_bounds__(threads)         \
-      name(const __grid_constant__ dg::Args args) {             \
-    __shared__ dg::Shared shared;                               \
-    __shared__ dg::Exchange exchange;                           \
-    dg::name(dg::BlockOf<threads>{exchange}, args, shared);     \
+#define DG_KERNEL(name, Args, Shared, threads)                         \
+  extern "C" __global__ void __launch_bounds__(threads, 512 / threads) \
+      name(const __grid_constant__ dg::Args args) {                    \
+    __shared__ dg::Shared shared;                                      \
+    __shared__ dg::Exchange exchange;                                  \
+    dg::name(dg::BlockOf<threads>{exchange}, args, shared);            \
   }

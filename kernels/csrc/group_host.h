@@ -107,7 +107,8 @@ struct Warp {
   uint32_t equal_bits(const int32_t* values, int count, int32_t value) const {
     int32_t copies[16];
     for (int32_t& copy : copies) copy = value;
-    if (count == 32) return equal_pairs16(values, copies) | equal_pairs16(values + 16, copies) << 16;
+    if (count == 32)
+      return equal_pairs16(values, copies) | equal_pairs16(values + 16, copies) << 16;
     if (count == 16) return equal_pairs16(values, copies);
 #if defined(__AVX512F__)
     const auto half = [&](int first) -> uint32_t {
@@ -234,8 +235,9 @@ void run_blocks(int blocks, Run run) {
 
 }  // namespace dg
 
-#define DG_KERNEL(name, Args, Shared, threads)                                                  \
-  DG_EXPORT(name, Args,                                                                         \
-            dg::run_blocks<dg::Shared>(count, [&](const dg::HostBlock& block, dg::Shared& shared) { \
-              dg::name(block, args, shared);                                                    \
-            }))
+#define DG_KERNEL(name, Args, Shared, threads)                                                \
+  DG_EXPORT(                                                                                  \
+      name, Args,                                                                             \
+      dg::run_blocks<dg::Shared>(count, [&](const dg::HostBlock& block, dg::Shared& shared) { \
+        dg::name(block, args, shared);                                                        \
+      }))

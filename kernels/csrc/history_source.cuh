@@ -56,18 +56,22 @@ struct HistorySource {
   DG_FN int level_of(int hit) const { return matched - 1 - hit; }
 
   // One more token can take a match at most one level deeper.
-  DG_FN int levels_for_children() const { return lesser<int>(greater(matched, 1u) + 1, kHistoryLevels); }
+  DG_FN int levels_for_children() const {
+    return lesser<int>(greater(matched, 1u) + 1, kHistoryLevels);
+  }
 
   DG_FN void aim(const HistoryTable& table, uint64_t salt, const int32_t* tail, int levels) {
     matched = 0;
-    for_each_history_key(table, salt, levels, [&](int k) { return tail[kTail - k]; },
-                         [&](int level, HistoryKey key) { keys[level] = key; });
+    for_each_history_key(
+        table, salt, levels, [&](int k) { return tail[kTail - k]; },
+        [&](int level, HistoryKey key) { keys[level] = key; });
   }
 
   template <class Block>
   DG_FN void find(const Block& block, const HistoryTable& table, int levels) {
     block.for_each_warp(levels, [&](const Warp& warp, int level) {
-      const uint32_t found = warp.equal_bits(history_set(table, keys[level].set), kWays, keys[level].tag);
+      const uint32_t found =
+          warp.equal_bits(history_set(table, keys[level].set), kWays, keys[level].tag);
       warp.once([&] {
         ways[level] = found;
         block_max(&matched, found ? level + 1 : 0);

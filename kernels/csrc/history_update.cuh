@@ -24,7 +24,8 @@ DG_FN void count_in_history(const HistoryTable& table, HistoryKey key, int32_t t
   // Ranks the ways: the one that holds the token, else the rarest, and of those the oldest.
   uint32_t choice = ~0u, known = 0;
   for (int way = 0; way < kWays; ++way) {
-    const bool holds = (old.tags[way] == key.tag) & ((old.words[way] & kTokenMask) == static_cast<uint32_t>(token));
+    const bool holds = (old.tags[way] == key.tag) &
+                       ((old.words[way] & kTokenMask) == static_cast<uint32_t>(token));
     const uint32_t count = old.words[way] >> kTokenBits;
     const uint32_t rank = holds ? 0 : way < kProtectedWays ? kMaxCount + 1 : count + 1;
     choice = lesser(choice, rank * kWays + (kWays - 1 - way));
@@ -45,7 +46,8 @@ DG_FN void count_in_history(const HistoryTable& table, HistoryKey key, int32_t t
   if (!known && next.words[kWays - 1] >> kTokenBits > 1) next.words[kWays - 1] -= 1u << kTokenBits;
   if (known >= kHalvingCount) {
     for (int way = 0; way < kWays; ++way) {
-      if (next.tags[way] == key.tag) next.words[way] -= (next.words[way] >> kTokenBits) / 2 << kTokenBits;
+      if (next.tags[way] == key.tag)
+        next.words[way] -= (next.words[way] >> kTokenBits) / 2 << kTokenBits;
     }
   }
   stored = next;
@@ -77,9 +79,10 @@ struct HistoryUpdates {
       return keys[update].tag &&
              static_cast<int>(keys[update].set >> 8 & (block.count() - 1)) == block.index();
     };
-    const uint64_t owned = block.scan(count * kHistoryLevels, is_own, [&](int update, uint64_t rank) {
-      if (is_own(update)) own[rank] = update;
-    });
+    const uint64_t owned =
+        block.scan(count * kHistoryLevels, is_own, [&](int update, uint64_t rank) {
+          if (is_own(update)) own[rank] = update;
+        });
     block.for_each_by_key(
         static_cast<int>(owned), [&](int i) { return keys[own[i]].set; },
         [&](int i) { count_in_history(table, keys[own[i]], tokens[own[i] / kHistoryLevels]); });

@@ -5,12 +5,7 @@
 namespace dg {
 
 constexpr float kGradientUnit = 1 << 14;
-#ifndef X_SKIP
-#define X_SKIP 0.002f
-#endif
-#ifndef X_DISC
-#define X_DISC 8000.0f
-#endif
+constexpr float kNegligibleProb = 0.002f;
 
 struct Lessons {
   int32_t* gradients;  // [kFeatures, kHidden]
@@ -65,9 +60,11 @@ DG_FN void learn(const Block& block, const LearnArgs& args, LearnShared& shared)
   const uint64_t examples = lesser<uint64_t>(total, block.count());
   if (static_cast<uint64_t>(block.index()) >= examples) return;
   const uint64_t seed = block.sum(args.rows, [&](int row) -> uint64_t { return spans[row].begin; });
-  const uint64_t pick = (block.index() * total + scramble(static_cast<uint32_t>(seed)) % total) / examples;
+  const uint64_t pick =
+      (block.index() * total + scramble(static_cast<uint32_t>(seed)) % total) / examples;
   block.scan(args.rows, count_of, [&](int row, uint64_t first) {
-    if (pick - first < count_of(row)) shared.row = row, shared.offset = static_cast<int>(pick - first);
+    if (pick - first < count_of(row))
+      shared.row = row, shared.offset = static_cast<int>(pick - first);
   });
 
   // 2. Predict it from what stands before it.
@@ -77,7 +74,8 @@ DG_FN void learn(const Block& block, const LearnArgs& args, LearnShared& shared)
   const Query query = {state, context, span.salt};
   const int32_t truth = context.tokens[context.length];
   const HintTree hints = HintTree::of(args.hints, span.slot);
-  const int hint_node = hints.size ? hints.reach(block, args.hints.lengths[span.slot], context) : -1;
+  const int hint_node =
+      hints.size ? hints.reach(block, args.hints.lengths[span.slot], context) : -1;
   const Hint hint = Hint::at(state, args.hints, hints, hint_node);
   Predictor& predictor = shared.predictor;
   block.once([&] { shared.position_gradient = Hidden{}; });
@@ -88,19 +86,19 @@ DG_FN void learn(const Block& block, const LearnArgs& args, LearnShared& shared)
   const float weight =
       kGradientUnit * lesser(static_cast<float>(total) / static_cast<float>(examples), 8.0f);
   block.for_each(predictor.candidates.count, [&](int i) {
-    const float error = (predictor.token(i) == truth) - static_cast<float>(predictor.odds[i]) * to_prob;
-    if (!predictor.odds[i] || (error < 0 && error > -X_SKIP)) return;
+    const float error =
+        (predictor.token(i) == truth) - static_cast<float>(predictor.odds[i]) * to_prob;
+    if (!predictor.odds[i] || (error < 0 && error > -kNegligibleProb)) return;
     const Hidden gradient =
         gradient_of(predictor.hidden(query, i), static_cast<int32_t>(error * weight));
     block_add(&shared.position_gradient, gradient);
-    predictor.for_each_feature(query, i, [&](int row) { add_gradient(args.lessons, row, gradient); });
+    predictor.for_each_feature(i, [&](int row) { add_gradient(args.lessons, row, gradient); });
   });
   try_corpora(block, args, predictor.corpora, truth);
   block.sync();
   block.once([&] {
-    predictor.for_each_position_feature(query, 0, hint, [&](int row) {
-      add_gradient(args.lessons, row, shared.position_gradient);
-    });
+    predictor.for_each_position_feature(
+        hint, [&](int row) { add_gradient(args.lessons, row, shared.position_gradient); });
   });
 }
 
@@ -129,7 +127,8 @@ DG_FN void adapt_feature(const AdaptArgs& args, int feature) {
   const float step = args.rate * ((1 << kWeightBits) / kGradientUnit) / sqrtf(energy);
   Hidden row = weight_row(args.state.weights, feature);
   for (int j = 0; j < kHidden; ++j) {
-    const int32_t moved = row.units[j] + static_cast<int32_t>(step * static_cast<float>(gradient.units[j]));
+    const int32_t moved =
+        row.units[j] + static_cast<int32_t>(step * static_cast<float>(gradient.units[j]));
     row.units[j] = clamp(moved, -(16 << kWeightBits), 16 << kWeightBits);
   }
   reinterpret_cast<Hidden*>(args.state.weights)[feature] = row;
@@ -141,9 +140,9 @@ DG_FN void adapt_feature(const AdaptArgs& args, int feature) {
 // Paths are chosen for looking likely, and responses end, so whole trees can yield less than their
 // steps promise. The discount follows that gap.
 DG_FN void adapt_discount(const AdaptArgs& args) {
-  const float expected = static_cast<float>(args.forecast[0]) / 65536.0f;
-  const float gained = static_cast<float>(args.forecast[1]) / 65536.0f;
-  const float change = (gained - expected) / (X_DISC + 16.0f * expected);
+  const float expected = static_cast<float>(args.forecast[0]) / kForecastUnit;
+  const float gained = static_cast<float>(args.forecast[1]) / kForecastUnit;
+  const float change = (gained - expected) / (8000.0f + 16.0f * expected);
   *args.state.discount = clamp(*args.state.discount + change, 0.8f, 1.05f);
   args.forecast[0] = args.forecast[1] = 0;
 }
@@ -151,11 +150,12 @@ DG_FN void adapt_discount(const AdaptArgs& args) {
 template <class Block>
 DG_FN void adapt(const Block& block, const AdaptArgs& args, AdaptShared&) {
   const int words = kFeatures / kLanes;
-  block.for_each_warp((words - block.index() + block.count() - 1) / block.count(), [&](const Warp& warp, int i) {
-    const int first = kLanes * (block.index() + i * block.count());
-    warp.for_each_bit(~warp.equal_bits(args.lessons.touched + first, kLanes, 0),
-                      [&](int lane) { adapt_feature(args, first + lane); });
-  });
+  block.for_each_warp((words - block.index() + block.count() - 1) / block.count(),
+                      [&](const Warp& warp, int i) {
+                        const int first = kLanes * (block.index() + i * block.count());
+                        warp.for_each_bit(~warp.equal_bits(args.lessons.touched + first, kLanes, 0),
+                                          [&](int lane) { adapt_feature(args, first + lane); });
+                      });
   if (block.index() > 0) return;
 
   block.once([&] { adapt_discount(args); });

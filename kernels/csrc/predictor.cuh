@@ -26,7 +26,8 @@ constexpr int kForced = kCorpusShare + (kLevels + 1) * kShareCodes;
 // Of the position, shared by its candidates.
 constexpr int kLongestMatch = kForced + 1;
 constexpr int kHistoryShape = kLongestMatch + (kLengths + 1) * 8;
-constexpr int kCorpusShape = kHistoryShape + 2 * kHistoryLevels * kShapes;
+constexpr int kHistoryDepth = kHistoryShape + 2 * kHistoryLevels * kShapes;
+constexpr int kCorpusShape = kHistoryDepth + kHistoryLevels + 1;
 constexpr int kCorpusHitRate = kCorpusShape + (kLevels + 1) * 2 * 8;
 constexpr int kProgress = kCorpusHitRate + 9;
 constexpr int kLastToken = kProgress + 12;
@@ -40,6 +41,9 @@ DG_FN int length_bucket(int length) {
 // log_bucket(count, 5), from a table.
 DG_FN int small_bucket(uint32_t count) { return 0x5444433210 >> 4 * lesser(count, 9u) & 15; }
 }  // namespace feature
+
+// Forced text is nearly always right, whatever the network has seen of grammars.
+constexpr int32_t kForcedHeadStart = 9 << kWeightBits;
 
 // One request at one moment.
 struct Query {
@@ -56,6 +60,7 @@ struct Predictor {
   CorpusSource corpora;
   int32_t context_tail[kTail];
   int32_t tail[kTail];
+  int32_t generated;  // Tokens of the response before this position.
   float class_scales[kClasses];
   float corpus_scales[kCorpusHits];
   int32_t odds[Candidates::kCapacity];
@@ -83,6 +88,7 @@ struct Predictor {
     block.sync();
     block.once([&] {
       candidates.count = 0;
+      generated = greater(query.context.length + depth - query.context.prompt_length, 0);
       history.aim(state.history, query.salt, tail, history_levels);
       corpora.reset();
     });
@@ -106,16 +112,19 @@ struct Predictor {
 
     block.once([&] {
       Hidden sum = {};
-      for_each_position_feature(query, depth, hint,
-                                [&](int row) { sum = sum + weight_row(state.weights, row); });
+      for_each_position_feature(hint, [&](int row) { sum = sum + weight_row(state.weights, row); });
       position_sum = sum;
-      for (int c = 0; c < kClasses; ++c) class_scales[c] = inverse(context.occurrences >> 8 * c & 255);
+      for (int c = 0; c < kClasses; ++c) {
+        class_scales[c] = inverse(context.occurrences >> 8 * c & 255);
+      }
       for (int hit = 0; hit < kCorpusHits; ++hit) corpus_scales[hit] = inverse(corpora.totals[hit]);
     });
     block.sync();
 
     // Thread i writes and reads odds[i] alone, so these need no barrier between them.
-    block.for_each(candidates.count, [&](int i) { odds[i] = score_of(hidden(query, i)); });
+    block.for_each(candidates.count, [&](int i) {
+      odds[i] = score_of(hidden(query, i)) + (token(i) == hint.forced) * kForcedHeadStart;
+    });
     block.for_each(candidates.count, [&](int i) { odds[i] = odds_of(odds[i]); });
     block.for_each(hint.mask ? candidates.count : 0, [&](int i) {
       if (!hint.allows(token(i))) odds[i] = 0;
@@ -126,12 +135,12 @@ struct Predictor {
 
   DG_FN Hidden hidden(const Query& query, int i) const {
     Hidden sum = position_sum;
-    for_each_feature(query, i, [&](int row) { sum = sum + weight_row(query.state.weights, row); });
+    for_each_feature(i, [&](int row) { sum = sum + weight_row(query.state.weights, row); });
     return sum;
   }
 
   template <class Use>
-  DG_FN void for_each_feature(const Query& query, int i, Use use) const {
+  DG_FN void for_each_feature(int i, Use use) const {
     using namespace feature;
     const Evidence& evidence = candidates.evidence[candidates.places[i]];
     const uint32_t recent = context.recent_count(token(i));
@@ -141,7 +150,7 @@ struct Predictor {
       const int standing = (own.length() < best.length()) + (own.word < best.word);
       const int beyond = log_bucket(greater(own.agreeing() - own.length(), 0), 5);
       use(kMatch + (length_bucket(own.length()) * 3 + standing) * 6 + beyond);
-      const int in_prompt = query.context.length - own.distance() < query.context.prompt_length;
+      const int in_prompt = own.distance() > generated;
       const int reach = (own.length() >= 2) + (own.length() >= 4);
       use(kDistance + (reach * 2 + in_prompt) * 16 + log_bucket(own.distance(), 15));
       for (int c = 0; c < kClasses; ++c) {
@@ -150,7 +159,8 @@ struct Predictor {
       }
     }
     for (int hit = 0; hit < history.hit_count(); ++hit) {
-      use(kHistoryShare + history.level_of(hit) * 2 * kShareCodes + (evidence.history >> 8 * hit & 255));
+      use(kHistoryShare + history.level_of(hit) * 2 * kShareCodes +
+          (evidence.history >> 8 * hit & 255));
     }
     if (evidence.best_corpus) {
       for (int hit = 0; hit < kCorpusHits && hit <= corpora.depth(); ++hit) {
@@ -162,7 +172,7 @@ struct Predictor {
   }
 
   template <class Use>
-  DG_FN void for_each_position_feature(const Query& query, int depth, Hint hint, Use use) const {
+  DG_FN void for_each_position_feature(Hint hint, Use use) const {
     using namespace feature;
     const Occurrence best = {context.best_occurrence};
     use(kLongestMatch + (context.occurrences ? 1 + length_bucket(best.length()) : 0) * 8 +
@@ -173,12 +183,12 @@ struct Predictor {
       const int size = (log_bucket(history.totals[hit], 14) + 1) / 2;
       use(kHistoryShape + ((hit == 0) * kHistoryLevels + level) * kShapes + variety * 8 + size);
     }
+    use(kHistoryDepth + history.matched);
     if (corpora.pooled_count) {
       use(kCorpusShape + corpora.deepest * 8 + (log_bucket(corpora.totals[0], 14) + 1) / 2);
       use(kCorpusHitRate + lesser(corpora.best_hit_rate / 32, 8u));
     }
-    const int generated = query.context.length + depth - query.context.prompt_length;
-    use(kProgress + log_bucket(greater(generated, 0), 11));
+    use(kProgress + log_bucket(generated, 11));
     const uint32_t recent = context.recent_count(tail[kTail - 1]);
     use(kLastToken + 6 * small_bucket(recent % 256) + small_bucket(recent / 256));
     use(kGrammar + (hint.forced >= 0 ? 2 : hint.mask != nullptr));

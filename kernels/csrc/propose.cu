@@ -23,7 +23,7 @@ struct ProposeShared {
   int32_t depths[kMaxNodes];
   int32_t hint_nodes[kMaxNodes];
   int32_t history_levels[kMaxNodes];  // Those that a node's children can match.
-  Draft frontier[kMaxNodes];  // The best nodes not yet in the tree, in falling order.
+  Draft frontier[kMaxNodes];          // The best nodes not yet in the tree, in falling order.
   Draft contenders[kMaxNodes + Candidates::kCapacity];
   int32_t contender_count;
 };
@@ -31,7 +31,8 @@ struct ProposeShared {
 DG_FN int32_t last_token(const DrafterState& state, int64_t slot) {
   const Request& request = request_at(state, slot);
   if (request.status == kContextFull) return request.last_token;
-  return state.contexts[slot * state.context_stride + clamp(request.length, 1, state.max_context) - 1];
+  return state
+      .contexts[slot * state.context_stride + clamp(request.length, 1, state.max_context) - 1];
 }
 
 // Makes the predictor's tail end with the path to `node`.
@@ -39,7 +40,8 @@ template <class Block>
 DG_FN void follow_path(const Block& block, ProposeShared& shared, int node) {
   Predictor& predictor = shared.predictor;
   const int depth = lesser(shared.depths[node], kTail);
-  block.for_each(kTail - depth, [&](int i) { predictor.tail[i] = predictor.context_tail[i + depth]; });
+  block.for_each(kTail - depth,
+                 [&](int i) { predictor.tail[i] = predictor.context_tail[i + depth]; });
   block.once([&] {
     for (int back = 1, step = node; back <= depth; ++back, step = shared.tree[step].parent()) {
       predictor.tail[kTail - back] = shared.tree[step].token();
@@ -56,7 +58,8 @@ DG_FN int merge_children(const Block& block, ProposeShared& shared, int node, fl
   const float floor = waiting >= room ? shared.frontier[room].prob() : 0.0f;
   block.for_each(waiting, [&](int i) { shared.contenders[i] = shared.frontier[i + 1]; });
   block.for_each(predictor.candidates.count, [&](int i) {
-    const float prob = lesser(static_cast<float>(predictor.odds[i]) * scale, shared.tree[node].prob());
+    const float prob =
+        lesser(static_cast<float>(predictor.odds[i]) * scale, shared.tree[node].prob());
     if (prob <= floor) return;
     shared.contenders[waiting + block_add(&shared.contender_count, 1)] =
         Draft::pack(prob, node, predictor.token(i), predictor.origin(i));
@@ -92,9 +95,11 @@ DG_FN int grow(const Block& block, const ProposeArgs& args, ProposeShared& share
   int history_levels = kHistoryLevels, waiting = 0;
   for (int node = 0;; ++node) {
     block.once([&] { shared.hint_nodes[node] = hint_node, shared.contender_count = 0; });
-    const float to_prob = shared.predictor.predict(block, query, shared.depths[node],
-                                                   Hint::at(state, args.hints, hints, hint_node), history_levels);
-    block.once([&] { shared.history_levels[node] = shared.predictor.history.levels_for_children(); });
+    const float to_prob =
+        shared.predictor.predict(block, query, shared.depths[node],
+                                 Hint::at(state, args.hints, hints, hint_node), history_levels);
+    block.once(
+        [&] { shared.history_levels[node] = shared.predictor.history.levels_for_children(); });
     const float scale = to_prob * discount * shared.tree[node].prob();
     const int size = node + 1, room = args.chain ? 1 : limit - size;
     waiting = merge_children(block, shared, node, scale, waiting, room) - 1;
@@ -127,7 +132,8 @@ DG_FN void propose(const Block& block, const ProposeArgs& args, ProposeShared& s
 
   const int64_t wanted = args.limits.data ? at(args.limits, row) : args.width;
   const int limit = static_cast<int>(clamp<int64_t>(wanted, 1, args.width));
-  const int size = status == kRunning && limit > 1 ? grow(block, args, shared, slot, limit) : served;
+  const int size =
+      status == kRunning && limit > 1 ? grow(block, args, shared, slot, limit) : served;
 
   block.for_each(args.width, [&](int node) {
     const int64_t cell = row * args.width + node;

@@ -45,7 +45,6 @@ struct Trie {
       if (target >= 0) {
         target = child(warp, target, edge_key(tail + kTail, hits.depth));
         if (target == 0) break;
-        if (target > 0) prefetch(successors + nodes[3 * static_cast<int64_t>(target) + 1]);
         if (target < 0) reach = greater(level_in_text(warp, ~target, tail), hits.depth);
         if (reach == hits.depth) break;
       }
@@ -62,6 +61,7 @@ struct Trie {
     constexpr int kProbe = kLanes / 2;
     const int32_t* node = nodes + 3 * static_cast<int64_t>(parent);
     int64_t low = greater(node[0], 0), high = lesser<int64_t>(node[3], edge_count);
+    if (node[1] >= 0 && node[1] < successor_count) prefetch(successors + node[1]);
     uint32_t low_key = 0, high_key = ~0u;
     while (low < high) {
       const int count = static_cast<int>(lesser<int64_t>(high - low, kProbe));

@@ -28,7 +28,9 @@ struct TrimShared {
   static DG_FN int bin_of(float prob) {
     return clamp(static_cast<int32_t>(float_bits(1.0f) - float_bits(prob)) >> 17, 0, kBins - 1);
   }
-  static DG_FN float prob_of(int bin) { return bits_float(float_bits(1.0f) - (bin << 17) - (1 << 16)); }
+  static DG_FN float prob_of(int bin) {
+    return bits_float(float_bits(1.0f) - (bin << 17) - (1 << 16));
+  }
 
   // The bin of the draft of that rank.
   DG_FN int bin_at(uint32_t rank) const {
@@ -47,7 +49,8 @@ DG_FN void trim(const Block& block, const TrimArgs& args, TrimShared& shared) {
 
   // 1. Rank the drafts by a histogram. Gains are summed in fixed point, above 20 bits of count.
   block.for_each(TrimShared::kBins, [&](int bin) { shared.counts[bin] = 0; });
-  const int roots = static_cast<int>(block.sum(args.rows, [&](int row) { return size_of(row) > 0; }));
+  const int roots =
+      static_cast<int>(block.sum(args.rows, [&](int row) { return size_of(row) > 0; }));
   block.for_each(args.rows * args.width, [&](int cell) {
     const int row = cell / args.width, node = cell % args.width;
     if (node > 0 && node < size_of(row)) block_add(&shared.counts[bin_of(row, node)], 1u);
@@ -87,10 +90,12 @@ DG_FN void trim(const Block& block, const TrimArgs& args, TrimShared& shared) {
     return size;
   };
   block.scan(
-      args.rows, [&](int row) -> uint64_t { return nodes_before(row, cut + 1) - nodes_before(row, cut); },
+      args.rows,
+      [&](int row) -> uint64_t { return nodes_before(row, cut + 1) - nodes_before(row, cut); },
       [&](int row, uint64_t taken) {
-        const int size = lesser(nodes_before(row, cut + 1),
-                                nodes_before(row, cut) + greater(left - static_cast<int>(taken), 0));
+        const int size =
+            lesser(nodes_before(row, cut + 1),
+                   nodes_before(row, cut) + greater(left - static_cast<int>(taken), 0));
         if (size == size_of(row)) return;
         const int64_t first = static_cast<int64_t>(row) * args.width, slot = at(args.slots, row);
         for (int node = size; node < size_of(row); ++node) {
@@ -99,7 +104,8 @@ DG_FN void trim(const Block& block, const TrimArgs& args, TrimShared& shared) {
           args.probs[first + node] = 0.0f;
         }
         args.sizes[row] = size;
-        if (slot >= 0 && slot < args.state.max_requests) request_at(args.state, slot).draft_size = size;
+        if (slot >= 0 && slot < args.state.max_requests)
+          request_at(args.state, slot).draft_size = size;
       });
 }
 

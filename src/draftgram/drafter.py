@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from draftgram.corpus.history import MAX_HISTORY_BYTES, MIN_HISTORY_BYTES, History
+from draftgram.corpus.history import MAX_HISTORY_BYTES, MIN_HISTORY_BYTES, History, namespace_salt
 from draftgram.corpus.store import CorpusStore
 from draftgram.corpus.table import CorpusTable
 from draftgram.cost import CostCurve
@@ -23,7 +24,7 @@ from draftgram.kernels.runtime.device import is_capturing, resolve_device
 from draftgram.kernels.runtime.nvtx import traced
 from draftgram.kernels.tree import DraftTree
 from draftgram.slots import Slots
-from draftgram.weights import starting_weights
+from draftgram.weights import load_weights
 
 
 class Drafter:
@@ -75,11 +76,19 @@ class Drafter:
         check_int("history_bytes", history_bytes, MIN_HISTORY_BYTES, MAX_HISTORY_BYTES)
         self.device = device = resolve_device(device)
 
+        context_bytes = 4 * self.max_requests * self.max_context if token_buffer is None else 0
+        if context_bytes + history_bytes > (capacity := _total_memory(device)):
+            raise InputError(
+                f"max_requests x max_context takes {context_bytes:,} bytes and history_bytes is "
+                f"{history_bytes:,}, but {device} has {capacity:,} in all"
+            )
+
+        # Buffers made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             self.history = History(history_bytes, self.vocab_size, tokenizer, device)
             self._slots = Slots(self, max_corpora, token_buffer)
             table = CorpusTable(max_corpora, device)
-            weights, self._energies = starting_weights(device)
+            weights, self._energies = load_weights(device)
             cells = self.max_requests, self.max_nodes
             self._state = state = DrafterState(
                 requests=self._slots.requests,
@@ -138,7 +147,7 @@ class Drafter:
         self._check_open()
         if self._external_tokens:
             raise InputError("this drafter reads a token_buffer: use attach_request")
-        self._slots.add(slot, prompt_ids, output_ids, corpora, namespace if history else None)
+        self._slots.add(slot, prompt_ids, output_ids, corpora, _salt(namespace, history))
 
     def attach_request(
         self,
@@ -154,7 +163,7 @@ class Drafter:
         self._check_open()
         if not self._external_tokens:
             raise InputError("attach_request needs a drafter with a token_buffer")
-        self._slots.attach(slot, length, prompt_length, corpora, namespace if history else None)
+        self._slots.attach(slot, length, prompt_length, corpora, _salt(namespace, history))
 
     def finish_request(self, slot: int) -> None:
         """Frees `slot`. What the request generated stays in the history."""
@@ -272,3 +281,14 @@ class Drafter:
             raise InputError("pass this cost curve to propose once before capturing it")
         self._slots.staging.upload(self._costs, cost(np.arange(len(self._costs))))
         self._cost = cost
+
+
+def _salt(namespace: str, history: bool) -> int:
+    salt = namespace_salt(namespace)
+    return salt if history else 0
+
+
+def _total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from draftgram.corpus.history import History, namespace_salt
+from draftgram.corpus.history import History
 from draftgram.corpus.table import corpus_key
 from draftgram.kernels.checks import (
     TokenIds,
@@ -39,7 +39,7 @@ class Slots:
         self._history = sizes.history
         self._vocab_size, self._max_context = sizes.vocab_size, sizes.max_context
         if token_buffer is None:
-            self.contexts = torch.zeros(slots, sizes.max_context, dtype=torch.int32, device=device)
+            self.contexts = torch.empty(slots, sizes.max_context, dtype=torch.int32, device=device)
         else:
             check_tensor("token_buffer", token_buffer, (torch.int32,), (slots, None), device)
             if token_buffer.shape[1] < sizes.max_context or not token_buffer.is_contiguous():
@@ -62,7 +62,7 @@ class Slots:
         prompt_ids: TokenIds,
         output_ids: TokenIds,
         corpora: Iterable[str] | None,
-        namespace: str | None,
+        salt: int,
     ) -> None:
         slot = self._check_slot(slot)
         prompt, output = (
@@ -79,7 +79,7 @@ class Slots:
         if len(output) and output.max() >= self._vocab_size:
             raise InputError(f"output_ids holds {output.max()}, which is outside the vocabulary")
         tokens = fold_placeholders(np.concatenate([prompt, output]), self._vocab_size)
-        self._admit(slot, length, len(prompt), int(tokens[-1]), corpora, namespace)
+        self._admit(slot, length, len(prompt), int(tokens[-1]), corpora, salt)
         self.staging.upload(self.contexts[slot, :length], tokens)
 
     def attach(
@@ -88,13 +88,13 @@ class Slots:
         length: int,
         prompt_length: int | None,
         corpora: Iterable[str] | None,
-        namespace: str | None,
+        salt: int,
     ) -> None:
         slot = self._check_slot(slot)
         length = check_int("length", length, 1, self._max_context)
         if prompt_length is not None:
             prompt_length = check_int("prompt_length", prompt_length, 1, length)
-        self._admit(slot, length, prompt_length or length, 0, corpora, namespace)
+        self._admit(slot, length, prompt_length or length, 0, corpora, salt)
 
     def finish(self, slot: int) -> None:
         slot = self._check_slot(slot)
@@ -113,25 +113,15 @@ class Slots:
         prompt_length: int,
         last_token: int,
         corpora: Iterable[str] | None,
-        namespace: str | None,
+        salt: int,
     ) -> None:
-        salt = 0 if namespace is None else namespace_salt(namespace)
         keys = None if corpora is None else self._corpus_keys(corpora)
         if keys:
             self.staging.upload(self.chosen_corpora[slot, : len(keys)], np.array(keys))
         (serial,) = self._history._take_serials(1)
         count = -1 if keys is None else len(keys)
-        request = np.zeros(1, REQUEST)
-        request[0] = (
-            Status.RUNNING,
-            length,
-            prompt_length,
-            last_token,
-            serial,
-            count,
-            0,
-            salt,
-        )
+        fields = Status.RUNNING, length, prompt_length, last_token, serial, count, 0, 0, salt
+        request = np.array([fields], REQUEST)
         self.staging.upload(self.requests[slot], request.view(np.int64))
         self._in_use[slot] = True
 
