@@ -10,15 +10,15 @@ import torch
 
 from draftgram.kernels.sample_state import BLOCK, LOGIT_KINDS, SampleState, Step
 from draftgram.kernels.triton.operands import EXACT, index_operand, launching_on
-from draftgram.kernels.triton.sample_filters import CANDIDATES
+from draftgram.kernels.triton.sample_filters import CANDIDATES, PICK_WARPS
 from draftgram.kernels.triton.sample_logprobs import ROW_WARPS, write_logprobs
 from draftgram.kernels.triton.sample_pick import pick_tokens
 from draftgram.kernels.triton.sample_scan import SCAN_BLOCKS, scan_logits
 from draftgram.kernels.triton.sample_tiles import JOB_WORDS
 from draftgram.kernels.triton.sample_tree import plan_jobs, walk_trees
 
-PICK_WARPS = {1024: 8, 2048: 8, 4096: 16}
-"""By the blocks that a program holds in registers: the only specialisation, fixed by vocabulary."""
+PICK_BLOCKS = (1024, 2048, 4096)
+"""The blocks that a program holds in registers: the only specialisation, fixed by vocabulary."""
 
 
 class TritonSampling:
@@ -26,7 +26,7 @@ class TritonSampling:
         self._state = state
         blocks = -(-state.token_count // BLOCK)
         self._chunks: int = -(-blocks // SCAN_BLOCKS.value)
-        self._blocks = min(size for size in PICK_WARPS if size >= blocks)
+        self._blocks = min(size for size in PICK_BLOCKS if size >= blocks)
         self._area: int = max(self._chunks * SCAN_BLOCKS.value, CANDIDATES.value)
         count, device = state.records.shape[0] * state.max_nodes, state.records.device
         self._jobs = torch.empty((count, JOB_WORDS.value), dtype=torch.int64, device=device)
@@ -41,9 +41,7 @@ class TritonSampling:
         with launching_on(jobs.device):
             self._plan(step)
             scan_logits[(rows * width, self._chunks)](*shared, num_warps=4, **EXACT)
-            pick_tokens[(rows * width,)](
-                *shared, self._blocks, num_warps=PICK_WARPS[self._blocks], **EXACT
-            )
+            pick_tokens[(rows * width,)](*shared, self._blocks, num_warps=PICK_WARPS.value, **EXACT)
             walk_trees[(rows,)](
                 jobs,
                 out.tokens,

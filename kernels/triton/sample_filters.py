@@ -18,6 +18,8 @@ from draftgram.kernels.triton.sample_tiles import (
     value_of,
 )
 
+PICK_WARPS = tl.constexpr(8)
+
 CANDIDATES = tl.constexpr(512)
 """Top-k finishes in registers once this many keys or fewer are in doubt."""
 
@@ -40,8 +42,8 @@ def _number(ones):
 @triton.jit
 def _list_blocks(wanted, listed):
     """Stores the numbers of the wanted blocks, in any order, and returns how many they are."""
-    rows: tl.constexpr = 4 if wanted.shape[0] < 2048 else 8
-    columns: tl.constexpr = wanted.shape[0] // rows
+    columns: tl.constexpr = PICK_WARPS * 32
+    rows: tl.constexpr = wanted.shape[0] // columns
     ones = tl.reshape(wanted.to(tl.int32), (rows, columns))
     blocks = tl.arange(0, rows)[:, None] * columns + tl.arange(0, columns)[None, :]
     places, count = _number(ones)

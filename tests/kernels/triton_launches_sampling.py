@@ -6,7 +6,7 @@ from draftgram.kernels.bitmask import MINUS_INFINITY_BITS
 from draftgram.kernels.sample_state import BLOCK, Masks
 from draftgram.kernels.tree import DraftTree
 from draftgram.kernels.triton.bitmask import launch_bitmask
-from draftgram.kernels.triton.sample import PICK_WARPS
+from draftgram.kernels.triton.sample import PICK_BLOCKS
 from draftgram.kernels.triton.sample_logprobs import launch_top_tokens
 from draftgram.sampler.rows import RowSampler
 
@@ -19,7 +19,7 @@ SHAPES = [
 
 
 def launches() -> None:
-    for blocks in PICK_WARPS:
+    for blocks in PICK_BLOCKS:
         vocab_size = blocks * BLOCK - 2816
         sampler = RowSampler(vocab_size, 16, 16, "cpu", use_triton=True)
         table = torch.empty(4, vocab_size // 32, dtype=torch.int32)
