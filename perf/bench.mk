@@ -1,13 +1,38 @@
-# `make bench TRACES=folder`. The folder is optional: perf/drafting.py says what it may hold.
+# `make bench TRACES=folder`. Without a folder, the parts that replay traces are skipped.
+# `make bench-NAME ARGS=...` runs one benchmark.
 
 TRACES ?=
 RESULTS ?= perf/results
 PEERS := build/peers
+BENCHMARKS := drafting sampling end_to_end index_build corpus_changes grammar_masks \
+	$(if $(TRACES),acceptance)
 
-.PHONY: bench bench-peers
+# $(call trace,NAME,OPTION): the option and that file of the folder, where it has one.
+trace = $(foreach file,$(firstword $(wildcard $(TRACES:%=%/$(1).jsonl*))),$(2) $(file))
+BENCHMARKS += $(if $(call trace,schemas),schemas)
 
+drafting_options = $(TRACES:%=--traces %)
+acceptance_options = $(drafting_options)
+index_build_options = $(call trace,chat-corpus,--corpus)
+grammar_masks_options = $(call trace,json,--trace)
+schemas_options = $(call trace,schemas)
+
+.PHONY: bench bench-peers bench-plots $(BENCHMARKS:%=bench-%)
+
+# One at a time, even under -j. One that fails does not stop the others.
+bench: bench-peers ## Run every benchmark beside the peers, and plot; TRACES=folder adds replays
+	$(MAKE) -k -j1 $(BENCHMARKS:%=bench-%) bench-plots
+
+$(BENCHMARKS:%=bench-%): bench-%: $(ENV)
+	rm -f $(RESULTS)/$*.json
+	$(PY) -m perf.$* $($*_options) --out $(RESULTS)/$*.json $(ARGS)
+
+bench-plots: $(ENV)
+	$(PY) -m perf.plots $(RESULTS)
+
+# A peer that cannot be installed is reported as skipped. vLLM's kernels need a GPU.
 bench-peers: $(ENV) ## Install the benchmark peers under build/
-	-$(MAKE) -k $(PEERS)/sglang/installed $(PEERS)/arctic/installed
+	-$(MAKE) -k $(patsubst %,$(PEERS)/%/installed,sglang arctic $(if $(DRIVER_CUDA),vllm))
 
 PEER_PIP = $(PY) -m pip install -q --no-deps --no-compile --upgrade --target $(@D)
 

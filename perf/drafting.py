@@ -8,7 +8,7 @@ Parts:
   graph       commit plus propose in a CUDA graph
 
 Drafts have 16 nodes, the root included. A drafter's time is that of its own calls: prompt intake,
-propose, commit and upkeep. The first two parts need a folder of traces in the format of
+propose, commit and upkeep. The parts on traces need a folder of them in the format of
 `draftgram replay`: NAME.jsonl or NAME.jsonl.gz, and NAME-corpus.jsonl for the workload NAME+corpus.
 """
 
@@ -33,6 +33,7 @@ from perf.timer import write_results
 
 # The graph comes first, as the part that matters most when time is short.
 PARTS = ("graph", "time", "acceptance", "scaling", "build")
+_TRACE_PARTS = ("time", "acceptance")
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -93,7 +94,7 @@ def main(arguments: list[str] | None = None) -> None:
         limit = options.conversations or (4 if options.quick else None)
         traces = Traces(options.traces, options.tokenizer, limit)
     else:
-        absent |= {part: "needs --traces" for part in options.parts if part in PARTS[1:3]}
+        absent |= {part: "needs --traces" for part in _TRACE_PARTS if part in options.parts}
     for name, reason in absent.items():
         print(f"{name}: skipped, {reason}")
 
@@ -112,6 +113,8 @@ def main(arguments: list[str] | None = None) -> None:
             results[part] = run_part(part, plan, traces, options.workloads)
             if options.out:
                 write_results(options.out, results)
+    if options.quick or options.conversations:
+        print("Only the graph's targets are meant for a shortened run.")
     for target in plan.targets:
         verdict = "met" if target["met"] else "NOT MET"
         print(f"{target['what']:<58}{target['value']:8.3f}  {target['target']:<9}{verdict}")

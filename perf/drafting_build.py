@@ -46,7 +46,9 @@ def _load(name: str, sizes: Sizes, documents: Sequence[Tokens]) -> tuple[float, 
     contender = ROSTER[name].make(sizes)
     before = _bytes_in_use(sizes.device)
     seconds = contender.load_corpus(documents)
-    return seconds, _bytes_in_use(sizes.device) - before
+    size = _bytes_in_use(sizes.device) - before
+    contender.close()
+    return seconds, size
 
 
 def _bytes_in_use(device: torch.device) -> int:

@@ -37,14 +37,14 @@ def graph_step(plan: Plan) -> dict[int, Any]:
     results: dict[int, Any] = {}
     for batch in batches:
         texts = text[: batch * length].reshape(batch, length)
-        loops = {
-            name: _Loop(ROSTER[name].make(sizes), texts, context, corpus)
-            for name in plan.among("vllm-suffix", "vllm-ngram")
-        }
+        made = {name: ROSTER[name].make(sizes) for name in plan.among("vllm-suffix", "vllm-ngram")}
+        loops = {name: _Loop(contender, texts, context, corpus) for name, contender in made.items()}
         for _ in range(_WARM_UP + steps):
             for loop in loops.values():
                 loop.step(flush)
         results[batch] = {name: loop.result() for name, loop in loops.items()}
+        for contender in made.values():
+            contender.close()
         case = f"{'graph' if on_gpu else 'no graph'}, batch {batch}"
         for name, result in results[batch].items():
             gain, micros = result["tokens_per_step"], result["step"]["p50_us"]

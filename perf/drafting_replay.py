@@ -122,4 +122,6 @@ def play_together(replays: Mapping[Key, Replay]) -> dict[Key, dict[str, Any]]:
                     replay.step()
     finally:
         gc.enable()
+        for replay in replays.values():
+            replay.contender.close()
     return {key: replay.result() for key, replay in replays.items()}

@@ -87,8 +87,8 @@ def tokens_per_step(plan: Plan, traces: Traces, workloads: Sequence[str]) -> dic
 
 
 def best_setting(peer: str, results: Mapping[str, Any]) -> str | None:
-    """The setting of a peer that gained the most tokens a step."""
-    names = [name for name in results if ROSTER[name].peer == peer]
+    """Of a peer's settings, or the one named, that which gained the most tokens a step."""
+    names = [name for name in results if peer in (name, ROSTER[name].peer)]
     return max(names, key=lambda name: results[name]["tokens_per_step"], default=None)
 
 

@@ -62,6 +62,9 @@ class Contender(ABC):
     @abstractmethod
     def finish(self, slot: int) -> None: ...
 
+    def close(self) -> None:  # noqa: B027
+        """Frees what would outlive the object, and disturb the next measurement."""
+
     def timed(self, phase: str, run: Callable[[], Any]) -> Any:
         if self.by_cpu_time:
             started = time.process_time()

@@ -13,8 +13,9 @@ from perf.timer import seconds
 class Draftgram(DeviceContender):
     def __init__(self, sizes: Sizes, **options: Any) -> None:
         super().__init__(sizes)
+        options |= {"device": sizes.device, "max_corpus_tokens": 1 << 30}
         self.drafter = dg.Drafter(
-            sizes.vocab_size, sizes.slots, sizes.max_context, NODES, device=sizes.device, **options
+            sizes.vocab_size, sizes.slots, sizes.max_context, NODES, **options
         )
 
     def load_corpus(self, documents: Sequence[Tokens]) -> float:
@@ -43,3 +44,6 @@ class Draftgram(DeviceContender):
 
     def finish(self, slot: int) -> None:
         self.timed("finish", lambda: self.drafter.finish_request(slot))
+
+    def close(self) -> None:
+        self.drafter.close()

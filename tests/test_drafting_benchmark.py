@@ -1,0 +1,82 @@
+"""The drafting benchmark counts steps by the replay protocol, and shows a drafter no future."""
+
+import numpy as np
+import pytest
+import torch
+
+from perf.drafting_replay import Replay, Request, advance, play_together
+from perf.peers.contender import Contender, Draft
+from perf.peers.ours import Draftgram
+
+CPU = torch.device("cpu")
+
+
+class Counter(Contender):
+    """Drafts the next three integers, and spends a second on each call."""
+
+    def __init__(self, sizes):
+        super().__init__()
+        self.known, self.finished = {}, []
+
+    def load_corpus(self, documents):
+        raise AssertionError("no corpus was given")
+
+    def start(self, slot, prompt):
+        assert slot not in self.known
+        self.known[slot] = prompt.tolist()
+        self.spent["intake"] += 1
+
+    def propose(self, slots, contexts):
+        assert [context.tolist() for context in contexts] == [self.known[slot] for slot in slots]
+        self.spent["propose"] += 1
+        return [Draft([int(c[-1]) + i for i in (1, 2, 3)], [-1, 0, 1]) for c in contexts]
+
+    def commit(self, slots, contexts, counts):
+        for slot, context, count in zip(slots, contexts, counts, strict=True):
+            self.known[slot] += context[-count:].tolist()
+
+    def finish(self, slot):
+        self.finished.append(self.known.pop(slot))
+
+
+def request(text, prompt_length):
+    return Request(np.array(text, np.int32), prompt_length)
+
+
+@pytest.mark.parametrize(
+    ("draft", "gain"),
+    [
+        (Draft([], []), 1),
+        (Draft([9, 2], [-1, 0]), 1),
+        (Draft([9, 1, 2, 2], [-1, -1, 0, 1]), 3),
+        (Draft([1, 1, 2], [-1, -1, 1]), 3),
+        (Draft([1, 2, 3, 4, 5], [-1, 0, 1, 2, 3]), 4),
+    ],
+)
+def test_a_step_gains_the_longest_true_path_and_one_more_up_to_the_end(draft, gain):
+    assert advance(draft, np.arange(5, dtype=np.int32), 1) == gain
+
+
+@pytest.mark.parametrize(("batch", "steps"), [(1, 8), (2, 6), (8, 6)])
+def test_steps_are_counted_for_each_request(batch, steps):
+    first = request(range(10), 1)  # 4 + 4 + 1 tokens
+    second = request([*range(10), 50, 7, 7, 7], 11)  # 1 + 1 + 1
+    other = request([20, 21, 22, 30, 31], 1)  # 3 + 1
+    replay = Replay(Counter, [[first, second], [], [other]], 100, batch, CPU)
+    result = play_together({"counter": replay})["counter"]
+    assert (result["tokens"], result["request_steps"], result["tokens_per_step"]) == (16, 8, 2)
+    assert result["step"]["samples"] == steps
+    assert result["request_step_us"] == (3 + steps) / 8 * 1e6
+    texts = [played.text.tolist() for played in (first, second, other)]
+    assert sorted(replay.contender.finished) == texts
+
+
+def test_draftgram_gains_on_a_copy_but_not_on_new_text():
+    new = np.random.default_rng(0).permutation(1000)[:400]
+    texts = {"new": new, "copy": np.tile(new[:200], 2)}
+    results = play_together(
+        {name: Replay(Draftgram, [[request(t, 200)]], 1000, 1, CPU) for name, t in texts.items()}
+    )
+    assert results["new"]["tokens_per_step"] == 1
+    assert results["copy"]["tokens_per_step"] > 5
+    assert all(micros > 0 for micros in results["copy"]["phases_us"].values())
