@@ -26,7 +26,7 @@ class Staging:
             self.nbytes, dtype=torch.uint8, device="cpu", pin_memory=self.nbytes > 0
         )
         self._written = 0
-        self._in_flight: deque[tuple[int, torch.cuda.Event]] = deque()
+        self._in_flight: deque[tuple[int, Any]] = deque()  # (start, CUDA event)
 
     def upload(self, destination: torch.Tensor, values: NDArray[Any]) -> None:
         """Copies `values` into a contiguous tensor of the same shape, on the current stream."""
