@@ -3,13 +3,18 @@
 Torch stands in for the compiled ops that the wheel lacks, and Triton's interpreter runs the rest.
 """
 
+import os
 import sys
 
 import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from vllm import _cpu_ops
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.sample.ops import topk_topp_sampler
+
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
 
 def reshape_and_cache(key, value, key_cache, value_cache, slot_mapping, *args, **kwargs):
@@ -49,16 +54,18 @@ def splat(builder, result_type, scalar, stock=InterpreterBuilder.create_splat):
 
 
 def update_config(config, stock=CpuPlatform.check_and_update_config):
-    """vLLM turns its overlapped scheduler off on a CPU. It is the default on a GPU."""
-    overlapped = config.scheduler_config.async_scheduling
+    """Keeps two settings that vLLM overrides on a CPU, and not on a GPU."""
+    overlapped, start = config.scheduler_config.async_scheduling, os.environ[START_METHOD]
     stock(config)
-    config.scheduler_config.async_scheduling = overlapped
+    config.scheduler_config.async_scheduling, os.environ[START_METHOD] = overlapped, start
 
 
 _cpu_ops.cpu_attn_reshape_and_cache = reshape_and_cache
 _cpu_ops.cpu_attention_with_kv_cache = paged_attention
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **shapes: None
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+topk_topp_sampler.HAS_TRITON = False  # The interpreter cannot run that kernel.
+JitWarmupRegistry.warmup = lambda registry: None  # It only compiles.
 InterpreterBuilder.create_splat = splat
 CpuPlatform.check_and_update_config = staticmethod(update_config)
 

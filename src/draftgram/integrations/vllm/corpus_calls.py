@@ -49,9 +49,8 @@ class WorkerCorpora:
 
     def reserve(self, device: torch.device) -> None:
         """Holds the free budget's memory, which vLLM would otherwise give to its KV cache."""
-        if self._reserved is None and device.type == "cuda":
-            nbytes = self._store.free_tokens * _RESERVED_BYTES_PER_TOKEN
-            self._reserved = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        nbytes = self._store.free_tokens * _RESERVED_BYTES_PER_TOKEN
+        self._reserved = torch.empty(nbytes, dtype=torch.uint8, device=device)
 
     def release(self) -> None:
         if self._reserved is not None:

@@ -33,10 +33,10 @@ class DraftgramSpeculator(BaseSpeculator):  # type: ignore[misc]
         # This thread may be allocating from the pool that sleep mode unmaps. Corpus calls come
         # during sleep too, and read our tables.
         with ThreadPoolExecutor(1) as thread:
-            self._chains = thread.submit(_build, req_states, options, tokenizer).result()
+            built = thread.submit(_build, req_states, options, tokenizer)
+        self._chains, self.corpora = built.result()
         self._count: int = spec.num_speculative_tokens
         drafter = self._chains.drafter
-        self.corpora = WorkerCorpora(drafter.corpora)
         self.enable_adaptive_verification: bool = spec.enable_adaptive_verification
         self.draft_token_confidence_probs = self._chains.confidences
         _logger.info(
@@ -72,14 +72,11 @@ class DraftgramSpeculator(BaseSpeculator):  # type: ignore[misc]
         num_sampled: torch.Tensor,
         *unused: Any,
         dummy_run: bool = False,
-        is_profile: bool = False,
         num_speculative_tokens: int | None = None,
         **unused_by_name: Any,
     ) -> torch.Tensor:
         if dummy_run:
             # Its rows name slots that real requests may hold.
-            if is_profile and METHOD in (envs.VLLM_PLUGINS or ()):
-                self.corpora.reserve(self._chains.drafter.device)
             return self._chains.drafts[: input_batch.num_reqs]
         return self._chains.step(
             input_batch,
@@ -94,11 +91,14 @@ class DraftgramSpeculator(BaseSpeculator):  # type: ignore[misc]
         super().shutdown()
 
 
-def _build(states: Any, options: Options, tokenizer: Any) -> Chains:
+def _build(states: Any, options: Options, tokenizer: Any) -> tuple[Chains, WorkerCorpora]:
     device = states.all_token_ids.gpu.device
     if device.type == "cuda":
         torch.cuda.set_device(device)
     chains = Chains(states, options, tokenizer, get_tp_group().cpu_group)
+    corpora = WorkerCorpora(chains.drafter.corpora)
     if device.type == "cuda":
+        if METHOD in (envs.VLLM_PLUGINS or ()):  # The routes are on.
+            corpora.reserve(device)
         torch.cuda.synchronize(device)  # The steps run on another stream than this thread's.
-    return chains
+    return chains, corpora

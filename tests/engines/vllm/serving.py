@@ -1,0 +1,118 @@
+"""How these tests start vLLM, and what they ask it."""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from uuid import uuid4
+
+from tests.engines.server import at_once, model_folder, running
+
+API_KEY = "api-key"
+CPU_ENGINE = {
+    "OMP_NUM_THREADS": "1",
+    "PYTHONDONTWRITEBYTECODE": "",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_ENGINE_READY_TIMEOUT_S": "1200",
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+}
+EAGER = f"--enforce-eager --kv-cache-memory-bytes {64 << 20}"
+# In float32, rounding does not change the greedy token between a chain and a single row.
+# Prompts are longer than a batch, so that they are prefilled in chunks.
+_FLAGS = (
+    "--dtype float32 --max-model-len 128 --max-num-seqs 4 --max-num-batched-tokens 32 "
+    f'--block-size 32 --api-key {API_KEY} -cc.custom_ops=["none"]'
+)
+
+SENTENCE = "The old keeper climbed the stairs of the lighthouse and lit the great lamp."
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "capital_city": {"type": "string", "maxLength": 12},
+        "is_in_europe": {"type": "boolean"},
+    },
+    "required": ["capital_city", "is_in_europe"],
+    "additionalProperties": False,
+}
+_JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}
+# More requests than run at once, so that slots are reused.
+CASES = {
+    "copy": (f"Repeat this sentence exactly: {SENTENCE}", {"logprobs": 1}),
+    "story": ("Tell me about volcanoes.", {}),
+    "france": ('Give the "capital_city" of France in JSON.', _JSON | {"max_tokens": 40}),
+    "short": ("Count from one to ten.", {"max_tokens": 3}),
+    "japan": ('Give the "capital_city" of Japan in JSON.', _JSON | {"max_tokens": 40}),
+    "penalised": ("Say 'red fox' five times.", {"repetition_penalty": 1.3, "max_tokens": 10}),
+}
+
+
+def serve(folder, flags=EAGER, **env):
+    command = [sys.executable, Path(__file__).parent / "serve.py", model_folder()]
+    command += f"{_FLAGS} {flags}".split()
+    return running(command, folder / "server.log", env=CPU_ENGINE | env, key=API_KEY)
+
+
+def serve_drafting(folder, flags=EAGER, *, options=None, **env):
+    spec = {"method": "draftgram", "num_speculative_tokens": 4, "speculator_options": options}
+    flags += " --per-request-spec-decode-metrics summary --speculative-config "
+    flags += json.dumps(spec, separators=",:", default=os.fspath)
+    return serve(folder, flags, VLLM_PLUGINS="draftgram", **env)
+
+
+def generate(server, case, *, salt=None, **params):
+    """Without a `salt`, a request shares neither cache nor history with any other."""
+    question, case_params = CASES[case]
+    body = {
+        "prompt": f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n",
+        "temperature": 0,
+        "max_tokens": 20,
+        "cache_salt": salt or uuid4().hex,
+        "return_token_ids": True,
+    }
+    return server.call("/v1/completions", body | case_params | params)
+
+
+def generate_all(server):
+    answers = at_once(lambda case: generate(server, case), list(CASES))
+    return dict(zip(CASES, answers, strict=True))
+
+
+def tokens(answer):
+    return answer["choices"][0]["token_ids"]
+
+
+def text(answer):
+    return answer["choices"][0]["text"]
+
+
+def logprobs(answer):
+    return answer["choices"][0]["logprobs"]["token_logprobs"]
+
+
+def outputs(answers):
+    return {case: tokens(answer) for case, answer in answers.items()}
+
+
+def steps(answer):
+    return answer["metrics"]["speculative_decoding"]["num_spec_steps"]
+
+
+def metric(server, name, path="/metrics"):
+    """Its values, one for each set of labels."""
+    found = re.findall(rf"^{re.escape(name)}\S* (\S+)$", server.call(path), re.MULTILINE)
+    return [float(value) for value in found]
+
+
+def add_corpus(server, corpus_id, **body):
+    return server.request("/v1/add_external_corpus", {"corpus_id": corpus_id, **body})
+
+
+def remove_corpus(server, corpus_id):
+    return server.call("/v1/remove_external_corpus", {"corpus_id": corpus_id})
+
+
+def corpora(server):
+    return server.call("/v1/list_external_corpora")["corpus_token_counts"]
