@@ -42,6 +42,10 @@ class _Speculator(DeviceContender):
             req_id_to_index={slot: slot for slot in range(sizes.slots)},
         )
         self._speculator = speculator_class(config, sizes.device, requests)
+        # Triton compiles anew for these sizes, which must not be timed.
+        self._extend(0, np.zeros(1, np.int32), 1)
+        self.stage_slots([0])
+        self.launch_propose()
 
     def start(self, slot: int, prompt: Tokens) -> None:
         self._prompt_lengths[slot] = len(prompt)
@@ -97,10 +101,13 @@ class VllmSuffix(_Speculator):
             sizes,
             _module("suffix").SuffixSpeculator,
             suffix_decoding_max_tree_depth=24,
+            # More than its default, so that it can hold a corpus of 10M tokens.
             suffix_decoding_corpus_tokens=1 << 24,
             suffix_decoding_max_cached_requests=10_000,
             enable_adaptive_verification=False,
         )
+        self._speculator.on_requests_finished([0])
+        self._speculator.reset_state()
 
     def load_corpus(self, documents: Sequence[Tokens]) -> float:
         """It has no corpora: documents go in as the responses of finished requests."""
