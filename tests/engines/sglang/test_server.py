@@ -91,11 +91,14 @@ def test_a_corpus_cuts_the_steps_until_it_is_removed(server, plain):
 
 
 def test_history_serves_one_cache_salt_until_a_flush(server):
-    first = steps(generate(server, "story", salt="tenant"))
-    assert 2 * steps(generate(server, "story", salt="tenant")) < first
-    assert steps(generate(server, "story", salt="other")) == pytest.approx(first, abs=2)
+    def steps_of(salt):
+        return steps(generate(server, "story", salt=salt, max_new_tokens=16))
+
+    first = steps_of("tenant")
+    assert 2 * steps_of("tenant") < first
+    assert steps_of("other") == pytest.approx(first, abs=2)
     server.call("/flush_cache?timeout=60", {}, key=ADMIN_KEY)
-    assert steps(generate(server, "story", salt="tenant")) == pytest.approx(first, abs=2)
+    assert steps_of("tenant") == pytest.approx(first, abs=2)
 
 
 def test_a_failed_load_leaves_the_server_and_its_corpora_intact(server, plain, tmp_path):

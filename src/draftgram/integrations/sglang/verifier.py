@@ -50,7 +50,7 @@ class Verifier:
     def accept(self, batch: Any, tree: DraftTree, logits: torch.Tensor) -> torch.Tensor:
         """Returns int32 `[2 * B * N + B]`: the fields of a `TreeAccept`, for `unpack`."""
         rows, width = tree.tokens.shape
-        logits = self._cut_to_top_p(batch, logits.unflatten(0, (rows, width)))
+        logits = self._cut_to_top_p(batch, logits.view(rows, width, -1))
         out = self._sampler.verify(batch.req_pool_indices, tree, logits)
         # SGLang needs a token from every row, so one without a usable logit ends its request.
         failed = (out.counts == 0)[:, None]
@@ -87,5 +87,5 @@ class Verifier:
 
 def unpack(packed: torch.Tensor, tree: DraftTree) -> dict[str, torch.Tensor]:
     rows, width = tree.tokens.shape
-    tokens, path, lengths = packed.split((rows * width, rows * width, rows))
+    tokens, path, lengths = torch.split(packed, [rows * width, rows * width, rows])
     return {"tokens": tokens, "accept_index": path.view(rows, width), "accept_lens": lengths}

@@ -89,7 +89,8 @@ class Worker(stock.NGRAMWorker):  # type: ignore[misc]
         if spec.speculative_ngram_external_corpus_path is not None:
             self._load_first_corpus(spec.speculative_ngram_external_corpus_path)
         self._warm_up()
-        _logger.info("draftgram is drafting: %s", self.describe())
+        megabytes = self.describe()["memory_bytes"] >> 20
+        _logger.info("draftgram is drafting on %s, in %d MiB", drafter.device, megabytes)
 
     def describe(self) -> dict[str, Any]:
         parts = [part for part in (self._hinted, self._verifier) if part]
@@ -258,7 +259,7 @@ def _start_download(*tensors: torch.Tensor) -> Callable[[], list[Any]]:
 
 def accept_tree(accept: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands around SGLang's `accept_draft_tree`."""
-    verifier, tree = getattr(kwargs["verify_input"], "draftgram", (None, None))
+    verifier, tree = kwargs["verify_input"].draftgram
     if verifier is None:
         return accept(batch, *args, **kwargs)
     packed = verifier.accept(batch, tree, kwargs["logits_output"].gather_vocab_shard())

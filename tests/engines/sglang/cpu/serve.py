@@ -1,5 +1,6 @@
 """`python -m sglang.launch_server` on a CPU without AMX. SGLang's subprocesses import this too."""
 
+import os
 import runpy
 
 import torch
@@ -12,6 +13,12 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS  #
 
 # Only the AMX back end verifies trees on a CPU. Its kernels come from sgl_kernel/.
 ATTENTION_BACKENDS["torch_native"] = ATTENTION_BACKENDS["intel_amx"]
+
+if os.environ.get("OVERLAP_ON_CPU"):
+    from sglang.srt.arg_groups import speculative_hook
+
+    # SGLang turns its overlap scheduler off here, though it runs. On a GPU it is the default.
+    speculative_hook._disable_overlap_schedule_for_cpu = lambda server_args: None
 
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")
