@@ -165,9 +165,7 @@ def test_dear_drafts_are_not_made(model):
 
 
 @pytest.mark.parametrize(("prompts", "width"), [(3, 1), (4, 4)])
-def test_a_row_that_is_ahead_widens_steps_only_while_prompts_wait(
-    model, monkeypatch, prompts, width
-):
+def test_one_lucky_row_widens_steps_only_while_prompts_wait(model, monkeypatch, prompts, width):
     def propose(drafter, *args, real=dg.Drafter.propose, **options):
         tree = real(drafter, *args, **options)
         tree.tokens[0], tree.parents[0] = 7, torch.arange(4) - 1
@@ -180,7 +178,7 @@ def test_a_row_that_is_ahead_widens_steps_only_while_prompts_wait(
         shapes = []
         model.lm_head.register_forward_hook(lambda _, x, __: shapes.append(x[0].shape[:2]))
         generator.generate([[5]] * prompts, greedy(12, logit_bias={7: 100}))
-    assert shapes[3:5] == [(3, 4), (3, width)]
+    assert shapes[3:5] == [(3, width)] * 2
 
 
 def test_by_default_it_finds_out_that_drafts_pay(model):

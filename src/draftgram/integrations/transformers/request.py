@@ -17,7 +17,6 @@ class Request:
     ) -> None:
         self.context = prompt
         """The prompt, then the output so far."""
-        self.generated = 0
         self.params = params
         self.slot = -1
         self.status = Status.RUNNING
@@ -26,7 +25,6 @@ class Request:
 
     def advance(self, tokens: list[int], status: int, out: SampleOutput, row: int) -> Update:
         self.context += tokens
-        self.generated += len(tokens)
         self.status = Status(status)
         count, ended = len(tokens), self.status is not Status.RUNNING
         pieces = [self._text.push(t, last=ended and i == count - 1) for i, t in enumerate(tokens)]

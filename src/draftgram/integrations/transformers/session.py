@@ -116,7 +116,7 @@ class Session:
         while hints is not None and slots.is_cpu and self.sampler.refine_hints(slots, tree):
             tree = self.drafter.propose(slots, hints=hints)
         tree = _narrowed(tree, room)
-        judged = _favouring_laggards(tree, live, curve) if draining and len(live) > 1 else tree
+        judged = _by_time_saved(tree, curve) if draining and len(live) > 1 else tree
         return _narrowed(tree, curve.best_width(judged))
 
     def _commit(self, live: list[Request], slots: torch.Tensor, out: SampleOutput) -> list[Update]:
@@ -133,17 +133,14 @@ class Session:
         return torch.tensor(slots, dtype=torch.int32, device=self.forward.device)
 
 
-def _favouring_laggards(tree: DraftTree, live: list[Request], curve: CostCurve) -> DraftTree:
+def _by_time_saved(tree: DraftTree, curve: CostCurve) -> DraftTree:
     """Weighs rows by the time that their tokens save once no prompt waits for a row.
 
-    Any row that ends sooner saves its own part of a step; only the last saves the fixed part.
+    Any row that ends sooner saves its own part of a step; the fixed part needs all rows to gain.
     """
     assert tree.probs is not None
-    probs = tree.probs.cpu()
-    fewest = min(request.generated for request in live)
-    laggards = probs[[row for row, request in enumerate(live) if request.generated == fewest]]
-    fixed_share = min(float(curve(1) / curve(len(live))), 1.0)
-    return replace(tree, probs=probs.lerp(laggards.mean(dim=0), fixed_share))
+    fixed_share = min(float(curve(1) / curve(len(tree.probs))), 1.0)
+    return replace(tree, probs=tree.probs.lerp(tree.probs.amin(dim=0), fixed_share))
 
 
 def _narrowed(tree: DraftTree, width: int) -> DraftTree:
