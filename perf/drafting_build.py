@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import multiprocessing
 import resource
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,12 +21,14 @@ from perf.peers.roster import OURS, ROSTER
 
 def corpus_build(plan: Plan, documents: Sequence[Tokens], vocab_size: int) -> dict[str, Any]:
     tokens = sum(map(len, documents))
-    names = plan.among("sglang", "arctic")
+    names = [OURS] if plan.quick else plan.among("sglang", "arctic")
     small = Sizes(vocab_size, 1, 1024, plan.device)
     taken: dict[str, list[tuple[float, int]]] = {name: [] for name in names}
-    for _ in range(1 if plan.quick else 3):
+    for _ in range(1 if plan.quick else 2):
         for name in names:
-            taken[name].append(_load(name, small, documents))
+            # In a fresh process, where no memory freed earlier can be reused or given back.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                taken[name].append(pool.submit(_load, name, small, documents).result())
     results = {}
     for name in names:
         seconds, size = map(median, zip(*taken[name], strict=True))
@@ -43,10 +47,12 @@ def corpus_build(plan: Plan, documents: Sequence[Tokens], vocab_size: int) -> di
 
 
 def _load(name: str, sizes: Sizes, documents: Sequence[Tokens]) -> tuple[float, int]:
-    contender = ROSTER[name].make(sizes)
+    warm_up, contender = (ROSTER[name].make(sizes) for _ in range(2))
+    warm_up.load_corpus(documents[:2])
     before = _bytes_in_use(sizes.device)
     seconds = contender.load_corpus(documents)
     size = _bytes_in_use(sizes.device) - before
+    warm_up.close()
     contender.close()
     return seconds, size
 

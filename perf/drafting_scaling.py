@@ -1,7 +1,8 @@
 """How the time per step grows with the batch, the context, the corpus and the history.
 
 The text is synthetic. All the cases of a sweep take turns in one run. Prompt intake is counted,
-spread over the response.
+spread over the response. Each drafter sees two other responses first: the page faults of its first
+steps would blur the ratios.
 """
 
 from __future__ import annotations
@@ -48,15 +49,19 @@ def scaling(plan: Plan) -> dict[str, Sweep]:
     batch = min(requests, _BATCH)
     names = [OURS] if plan.quick else plan.among(*_PEERS)
 
+    def warm(replay: Replay) -> Replay:
+        _fill_history(replay.contender, documents[:2], 1)
+        return replay
+
     def by_batch(name: str, size: int) -> Replay:
         traffic = synthetic_requests(text, max(size, requests), _CONTEXT, _RESPONSE)
-        return plan.replay(name, traffic, size)
+        return warm(plan.replay(name, traffic, size))
 
     def by_context(name: str, size: int) -> Replay:
-        return plan.replay(name, synthetic_requests(text, batch, size, _RESPONSE), batch)
+        return warm(plan.replay(name, synthetic_requests(text, batch, size, _RESPONSE), batch))
 
     def by_corpus(name: str, size: int) -> Replay:
-        return plan.replay(name, usual, batch, first_tokens(documents, size))
+        return warm(plan.replay(name, usual, batch, first_tokens(documents, size)))
 
     def by_history(size: int) -> Replay:
         replay = plan.replay(OURS, usual, batch, history_bytes=size * _HISTORY_BYTES_PER_TOKEN)

@@ -115,7 +115,7 @@ def _colours(names: Sequence[str]) -> dict[str, str]:
 def _bar_figure(panels: Sequence[tuple[Groups, str, str]]) -> Figure:
     colours = _colours([name for panel in panels for bars in panel[0].values() for name in bars])
     widths = [max(4.6, 0.38 * len(colours) * len(groups)) for groups, _, _ in panels]
-    figure = Figure((sum(widths) + 0.5, 4), layout="constrained")
+    figure = Figure((max(sum(widths) + 0.5, 8.5), 4), layout="constrained")
     row = figure.subplots(1, len(panels), width_ratios=widths, squeeze=False)[0]
     width = 0.84 / len(colours)
     for axes, (groups, title, form) in zip(row, panels, strict=True):
@@ -125,6 +125,7 @@ def _bar_figure(panels: Sequence[tuple[Groups, str, str]]) -> Figure:
             drawn = axes.bar(places, heights, width * 0.94, color=colour, label=name)
             axes.bar_label(drawn, fmt=form, fontsize=8.5, padding=2)
         axes.set_xticks(range(len(groups)), list(groups))
+        axes.tick_params(axis="x", length=0)
         axes.margins(x=0.02, y=0.08)
         _finish(axes, title)
     return figure
