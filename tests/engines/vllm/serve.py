@@ -8,11 +8,15 @@ import sys
 
 import numpy as np
 import torch
+import vllm.v1.worker.cpu.shm  # noqa: F401  (adapts the model runner, so it comes before that)
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from vllm import _cpu_ops
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.gpu import structured_outputs
+from vllm.v1.worker.gpu.sample import gumbel, logprob, penalties
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
@@ -53,6 +57,13 @@ def splat(builder, result_type, scalar, stock=InterpreterBuilder.create_splat):
     return stock(builder, result_type, scalar)
 
 
+def widen_tiles(function):
+    """The interpreter's time goes by the tile, so let one tile cover the vocabulary."""
+    constants = function.__code__.co_consts
+    widened = tuple(1 << 16 if value in (1024, 8192) else value for value in constants)
+    function.__code__ = function.__code__.replace(co_consts=widened)
+
+
 def update_config(config, stock=CpuPlatform.check_and_update_config):
     """Keeps two settings that vLLM overrides on a CPU, and not on a GPU."""
     overlapped, start = config.scheduler_config.async_scheduling, os.environ[START_METHOD]
@@ -68,6 +79,15 @@ topk_topp_sampler.HAS_TRITON = False  # The interpreter cannot run that kernel.
 JitWarmupRegistry.warmup = lambda registry: None  # It only compiles.
 InterpreterBuilder.create_splat = splat
 CpuPlatform.check_and_update_config = staticmethod(update_config)
+for function in (
+    gumbel.gumbel_sample,
+    logprob.compute_token_logprobs,
+    logprob.compute_topk_scores,
+    penalties._penalties_kernel.values["BLOCK_SIZE"],
+    rejection_sampler_utils.rejection_sample,
+    structured_outputs._apply_grammar_bitmask_kernel.values["BLOCK_SIZE"],
+):
+    widen_tiles(function)
 
 if __name__ == "__main__":
     from vllm.entrypoints.cli.main import main
