@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from draftgram.kernels.checks import INDEX_DTYPES, check_tensor
-from draftgram.kernels.drafter_state import FEATURES, HIDDEN, SPAN, DrafterState, check_rows
+from draftgram.kernels.checks import check_tensor
+from draftgram.kernels.drafter_state import FEATURES, HIDDEN, SPAN, DrafterState, too_many_rows
 from draftgram.kernels.hints import GrammarHints
+from draftgram.kernels.runtime.args import CheckedIndices
 from draftgram.kernels.runtime.module import load_kernel
 
 SOURCES = ("context", "history", "grammar", "corpus")
@@ -34,7 +35,8 @@ class Committer:
         forecast = zeros(torch.int64, 2)
         lessons = {
             "gradients": zeros(torch.int32, FEATURES, HIDDEN),
-            "touched": zeros(torch.int32, FEATURES),
+            "touched": zeros(torch.int32, FEATURES // 32),
+            "commits": zeros(torch.int64, 1),
             "trials": zeros(torch.int32, len(state.corpus_keys), 2),
         }
         self.nbytes = sum(
@@ -52,6 +54,9 @@ class Committer:
             rate=LEARNING_RATE,
             max_energy=MAX_ENERGY,
         )
+        self._slots, self._tokens, self._counts = (
+            CheckedIndices(self._append.args, name) for name in ("slots", "tokens", "counts")
+        )
         self._adapt_blocks = 16 if device.type == "cuda" else 1
         self._bound_hints: GrammarHints | None = None
 
@@ -63,25 +68,22 @@ class Committer:
         hints: GrammarHints | None,
     ) -> int:
         """Returns the number of rows. Without `tokens`, they already stand in the contexts."""
-        rows = check_rows(slots, self._max_requests, self._device)
-        check_tensor("counts", counts, INDEX_DTYPES, (rows,), self._device)
+        rows = self._slots.set(slots, None)[0]
+        if rows > self._max_requests:
+            raise too_many_rows(rows, self._max_requests)
+        self._counts.set(counts, rows)
         if tokens is None:
-            width = self._state.max_context
-        else:
-            width = check_tensor("tokens", tokens, INDEX_DTYPES, (rows, None), self._device).shape[
-                1
-            ]
+            self._tokens.clear()
+        width = (
+            self._state.max_context if tokens is None else self._tokens.set(tokens, rows, None)[1]
+        )
         if not rows:
             return 0
         if hints is not self._bound_hints:
             self._learn.args.set(hints=self._state.hint_fields(hints))
             self._bound_hints = hints
 
-        args = self._append.args
-        args.set_indices("slots", slots)
-        args.set_indices("tokens", tokens)
-        args.set_indices("counts", counts)
-        args.raw.width = width
+        self._append.args.raw.width = width
         self._append.launch(rows)
         self._learn.args.raw.rows = rows
         self._learn.launch(min(2 * rows, MAX_EXAMPLES))

@@ -122,9 +122,5 @@ def history_fields(sets: torch.Tensor) -> dict[str, Any]:
     return {"sets": sets, "set_count": len(sets)}
 
 
-def check_rows(slots: torch.Tensor, max_requests: int, device: torch.device) -> int:
-    """Returns the batch size."""
-    rows = check_tensor("slots", slots, (torch.int32, torch.int64), (None,), device).shape[0]
-    if rows > max_requests:
-        raise InputError(f"slots has {rows} rows, more than max_requests ({max_requests})")
-    return rows
+def too_many_rows(rows: int, max_requests: int) -> InputError:
+    return InputError(f"slots has {rows} rows, more than max_requests ({max_requests})")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from draftgram.kernels.checks import INDEX_DTYPES, check_int, check_tensor
-from draftgram.kernels.drafter_state import DrafterState, check_rows
+from draftgram.kernels.checks import check_int, check_tensor
+from draftgram.kernels.drafter_state import DrafterState, too_many_rows
 from draftgram.kernels.errors import InputError
 from draftgram.kernels.hints import GrammarHints
+from draftgram.kernels.runtime.args import CheckedIndices
 from draftgram.kernels.runtime.module import Kernel, load_kernel
 from draftgram.kernels.tree import DraftTree
 
@@ -21,6 +22,8 @@ class Proposer:
         self._max_requests, self._max_nodes = state.max_requests, state.max_nodes
         self._grow = load_kernel("propose.cu", "propose", device, state=state.fields(), chain=chain)
         self._trim = load_kernel("trim.cu", "trim", device, state=state.fields())
+        self._slots = CheckedIndices(self._grow.args, "slots")
+        self._limits = CheckedIndices(self._grow.args, "limits", "sizes")
         cells = self._max_requests * self._max_nodes
         self._cells = [torch.zeros(cells, dtype=d, device=device) for d in _TREE_DTYPES.values()]
         self._sizes = torch.zeros(self._max_requests, dtype=torch.int32, device=device)
@@ -41,9 +44,13 @@ class Proposer:
         hints: GrammarHints | None,
         out: DraftTree | None,
     ) -> DraftTree:
-        rows = check_rows(slots, self._max_requests, self._device)
-        if sizes is not None:
-            check_tensor("sizes", sizes, INDEX_DTYPES, (rows,), self._device)
+        rows = self._slots.set(slots, None)[0]
+        if rows > self._max_requests:
+            raise too_many_rows(rows, self._max_requests)
+        if sizes is None:
+            self._limits.clear()
+        else:
+            self._limits.set(sizes, rows)
         if width is not None:
             width = check_int("width", width, 1, self._max_nodes)
         if budget is not None:
@@ -62,8 +69,6 @@ class Proposer:
         if tree is not self._bound_tree:
             _bind_tree(self._grow, tree)
             self._bound_tree = tree
-        args.set_indices("slots", slots)
-        args.set_indices("limits", sizes)
         self._grow.launch(rows)
 
         if budget is not None or costs is not None:

@@ -33,11 +33,15 @@ struct Candidates {
   int32_t tokens[kPlaces];
   int32_t places[kCapacity];  // Those in use.
   int32_t count;
+  int32_t place_bits;
 
+  // Half the table is quicker to clear, and will do for few votes.
   template <class Block>
-  DG_FN void initialize(const Block& block) {
-    block.for_each(kPlaces, [&](int place) { tokens[place] = kFree; });
-    block.for_each(kPlaces, [&](int place) { evidence[place] = Evidence{}; });
+  DG_FN void initialize(const Block& block, int most_votes) {
+    const int bits = kPlaceBits - (most_votes <= kCapacity / 2);
+    block.once([&] { place_bits = bits; });
+    block.for_each(1 << bits, [&](int place) { tokens[place] = kFree; });
+    block.for_each(1 << bits, [&](int place) { evidence[place] = Evidence{}; });
   }
 
   // Frees the places in use. `count` starts again with the next prediction.
@@ -50,8 +54,8 @@ struct Candidates {
   }
 
   DG_FN Evidence& vote(int32_t token) {
-    int place = static_cast<uint32_t>(token) * 0x9e3779b1u >> (32 - kPlaceBits);
-    for (;; place = (place + 1) % kPlaces) {
+    int place = static_cast<uint32_t>(token) * 0x9e3779b1u >> (32 - place_bits);
+    for (;; place = (place + 1) & ((1 << place_bits) - 1)) {
       const int32_t holder = block_compare_swap(&tokens[place], kFree, token);
       if (holder == kFree) places[block_add(&count, 1)] = place;
       if (holder == kFree || holder == token) return evidence[place];

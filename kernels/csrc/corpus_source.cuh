@@ -11,7 +11,7 @@ namespace dg {
 enum Counter : int { kOffered, kAccepted, kTrials, kHits, kCounters };
 
 constexpr int kPooledCorpora = 8;
-constexpr int kCorpusVotes = kPooledCorpora * kCorpusHits * kTopSuccessors;
+constexpr int kVotesPerCorpus = kCorpusHits * kTopSuccessors;
 constexpr int kTrialsToJudge = 64;
 constexpr int kUntrustedFromLevel = 4;
 

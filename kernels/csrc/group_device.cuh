@@ -30,6 +30,7 @@ DG_FN int32_t block_compare_swap(int32_t* address, int32_t expected, int32_t val
 }
 
 // Atomics among blocks. They are plain writes on the host, where such kernels use one thread.
+DG_FN void grid_or(uint32_t* address, uint32_t value) { atomicOr(address, value); }
 DG_FN void grid_add(int32_t* address, int32_t value) { atomicAdd(address, value); }
 DG_FN void grid_add(int64_t* address, int64_t value) {
   atomicAdd(reinterpret_cast<unsigned long long*>(address), static_cast<unsigned long long>(value));

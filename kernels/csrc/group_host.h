@@ -39,6 +39,7 @@ inline T block_add(T* address, T value) {
 }
 
 inline void block_or(uint32_t* address, uint32_t value) { *address |= value; }
+inline void grid_or(uint32_t* address, uint32_t value) { *address |= value; }
 inline void block_max(uint32_t* address, uint32_t value) { *address = greater(*address, value); }
 
 inline int32_t block_compare_swap(int32_t* address, int32_t expected, int32_t value) {

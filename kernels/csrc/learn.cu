@@ -6,10 +6,14 @@ namespace dg {
 
 constexpr float kGradientUnit = 1 << 14;
 constexpr float kNegligibleProb = 0.002f;
+// Learning is a large part of a small batch's step. So once the network has settled, a batch
+// learns from `rows` of every kFullBatch commits.
+constexpr int kSettlingCommits = 2048, kFullBatch = 8;
 
 struct Lessons {
   int32_t* gradients;  // [kFeatures, kHidden]
-  int32_t* touched;    // [kFeatures]
+  uint32_t* touched;   // A bit for each feature.
+  int64_t* commits;    // [1]
   int32_t* trials;     // [corpora.capacity, 2]: tokens tried on a corpus, and those that it knew.
 };
 
@@ -31,7 +35,7 @@ struct LearnShared {
 
 DG_FN void add_gradient(const Lessons& lessons, int feature, const Hidden& gradient) {
   grid_add(reinterpret_cast<Hidden*>(lessons.gradients) + feature, gradient);
-  grid_add(&lessons.touched[feature], 1);
+  grid_or(&lessons.touched[feature / kLanes], 1u << feature % kLanes);
 }
 
 template <class Block>
@@ -53,6 +57,9 @@ template <class Block>
 DG_FN void learn(const Block& block, const LearnArgs& args, LearnShared& shared) {
   const DrafterState& state = args.state;
   const Span* spans = reinterpret_cast<const Span*>(args.spans);
+
+  const int64_t commits = *args.lessons.commits;
+  if (commits >= kSettlingCommits && commits % kFullBatch >= args.rows) return;
 
   // 1. Pick this block's token: evenly spaced ones, from a start that looks random.
   const auto count_of = [&](int row) -> uint64_t { return spans[row].count; };
@@ -133,7 +140,6 @@ DG_FN void adapt_feature(const AdaptArgs& args, int feature) {
   }
   reinterpret_cast<Hidden*>(args.state.weights)[feature] = row;
   args.energies[feature] = lesser(energy, args.max_energy);
-  args.lessons.touched[feature] = 0;
   stored = Hidden{};
 }
 
@@ -149,16 +155,21 @@ DG_FN void adapt_discount(const AdaptArgs& args) {
 
 template <class Block>
 DG_FN void adapt(const Block& block, const AdaptArgs& args, AdaptShared&) {
-  const int words = kFeatures / kLanes;
-  block.for_each_warp((words - block.index() + block.count() - 1) / block.count(),
-                      [&](const Warp& warp, int i) {
-                        const int first = kLanes * (block.index() + i * block.count());
-                        warp.for_each_bit(~warp.equal_bits(args.lessons.touched + first, kLanes, 0),
-                                          [&](int lane) { adapt_feature(args, first + lane); });
-                      });
+  // The number of blocks must divide the number of words.
+  const int words = kFeatures / kLanes / block.count(), first = block.index() * words;
+  uint32_t* touched = args.lessons.touched + first;
+  block.for_each_warp(words, [&](const Warp& warp, int i) {
+    warp.for_each_bit(touched[i],
+                      [&](int bit) { adapt_feature(args, (first + i) * kLanes + bit); });
+  });
+  block.sync();
+  block.for_each(words, [&](int i) { touched[i] = 0; });
   if (block.index() > 0) return;
 
-  block.once([&] { adapt_discount(args); });
+  block.once([&] {
+    adapt_discount(args);
+    ++*args.lessons.commits;
+  });
   block.for_each(args.state.corpora.capacity, [&](int row) {
     int32_t* trials = args.lessons.trials + 2 * row;
     if (!trials[0]) return;

@@ -9,7 +9,8 @@
 
 namespace dg {
 
-static_assert(kContextVotes + kHistoryVotes + kCorpusVotes + 1 <= Candidates::kCapacity,
+constexpr int kOtherVotes = kContextVotes + kHistoryVotes + 1;
+static_assert(kOtherVotes + kPooledCorpora * kVotesPerCorpus <= Candidates::kCapacity,
               "every vote may be for another token");
 
 // Where each family of features starts among the network's rows.
@@ -73,9 +74,9 @@ struct Predictor {
     block.for_each(kTail, [&](int i) {
       tail[i] = context_tail[i] = query.context.before(query.context.length, kTail - i);
     });
-    candidates.initialize(block);
     corpora.survey(block, query.state, slot);
     context.survey(block, query.state, query.context, tail);
+    candidates.initialize(block, kOtherVotes + corpora.visible_count * kVotesPerCorpus);
   }
 
   // Fills `candidates` and `odds` for the token after `tail`, which ends `depth` tokens beyond the

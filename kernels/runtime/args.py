@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from draftgram.kernels.checks import INDEX_DTYPES
+from draftgram.kernels.checks import INDEX_DTYPES, check_tensor
 from draftgram.kernels.errors import InputError
 from draftgram.kernels.runtime.source import Source
 
@@ -79,3 +79,30 @@ class Args:
             f"{name} must be {wanted} on device {self._device}, "
             f"not {tensor.dtype} on {tensor.device}"
         )
+
+
+class CheckedIndices:
+    """An `Indices` field that a hot call sets. A tensor laid out like the last skips the checks."""
+
+    def __init__(self, args: Args, field: str, name: str | None = None) -> None:
+        self._args, self._field, self._name = args, field, name or field
+        self._layout: object = None
+        self._shape = torch.Size()
+
+    def set(self, tensor: torch.Tensor, *shape: int | None) -> torch.Size:
+        """Returns the tensor's shape. None in `shape` stands for any size."""
+        try:
+            layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, shape
+        except (AttributeError, RuntimeError):
+            layout = None
+        # The last tensor is still held, so one at its address is on its device.
+        if layout is None or layout != self._layout:
+            check_tensor(self._name, tensor, INDEX_DTYPES, shape, self._args._device)
+            self._args.set_indices(self._field, tensor)
+            self._layout, self._shape = layout, tensor.shape
+        return self._shape
+
+    def clear(self) -> None:
+        if self._layout is not None:
+            self._args.set_indices(self._field, None)
+            self._layout = None

@@ -112,6 +112,7 @@ class Drafter:
         self._cost: CostCurve | None = None
         self._hints: GrammarHints | None = None
         self._rows = 0
+        self._on_cuda = device.type == "cuda"
         self._closed = False
         self._external_tokens = token_buffer is not None
         self.corpora = CorpusStore(
@@ -196,7 +197,7 @@ class Drafter:
             out: Buffers of the caller's, with at least B rows.
         """
         self._check_open()
-        capturing = is_capturing(self.device)
+        capturing = self._on_cuda and is_capturing(self.device)
         if not capturing:
             self.corpora.sync()
         if cost is not None and cost is not self._cost:

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from draftgram.cli.tokenizer import load_tokenizer
 from draftgram.kernels.errors import CorpusError, InputError
 from draftgram.kernels.limits import MAX_VOCAB
 
@@ -40,8 +41,7 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
 def _build(args: argparse.Namespace) -> int:
     import numpy as np
 
-    from draftgram.cli.tokenizer import load_tokenizer
-from draftgram.corpus.documents import text_pieces
+    from draftgram.corpus.documents import text_pieces
     from draftgram.corpus.index_file import save_index
     from draftgram.corpus.trie_build import build_trie
     from draftgram.kernels.checks import check_int
