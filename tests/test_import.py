@@ -6,7 +6,7 @@ import sys
 
 import draftgram as dg
 
-PUBLIC = getattr(dg, "__all__", None) or list(dg._HOMES)
+PUBLIC = dg.__all__
 HEAVY = ("xgrammar", "triton", "cupy", "cuda.bindings", "transformers", "tvm_ffi", "fastapi")
 
 

@@ -1,10 +1,31 @@
 """N-gram speculative decoding and grammar-constrained sampling for GPU LLM servers."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from draftgram.corpus.files import read_corpus as read_corpus
+    from draftgram.corpus.media import media_pad_values as media_pad_values
+    from draftgram.cost import CostCurve as CostCurve
+    from draftgram.drafter import Drafter as Drafter
+    from draftgram.kernels.bitmask import apply_bitmask as apply_bitmask
+    from draftgram.kernels.errors import BackendError as BackendError
+    from draftgram.kernels.errors import CorpusError as CorpusError
+    from draftgram.kernels.errors import DraftgramError as DraftgramError
+    from draftgram.kernels.errors import GrammarError as GrammarError
+    from draftgram.kernels.errors import InputError as InputError
+    from draftgram.kernels.hints import GrammarHints as GrammarHints
+    from draftgram.kernels.sample_output import SampleOutput as SampleOutput
+    from draftgram.kernels.status import Status as Status
+    from draftgram.kernels.tree import DraftTree as DraftTree
+    from draftgram.sampler.grammar.compiled import Grammar as Grammar
+    from draftgram.sampler.grammar.compiler import GrammarCompiler as GrammarCompiler
+    from draftgram.sampler.params import SamplingParams as SamplingParams
+    from draftgram.sampler.sampler import Sampler as Sampler
 
 __version__ = "0.1.0"
 
+# Names load on first use: engines import their plugins at every start, asked for or not.
 _HOMES = {
     "BackendError": "kernels.errors",
     "CorpusError": "kernels.errors",
@@ -25,9 +46,16 @@ _HOMES = {
     "media_pad_values": "corpus.media",
     "read_corpus": "corpus.files",
 }
+__all__ = list(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"draftgram.{_HOMES[name]}"), name)
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'draftgram' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"draftgram.{_HOMES[name]}"), name)
