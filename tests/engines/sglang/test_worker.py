@@ -4,9 +4,13 @@ import json
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
+from draftgram.corpus.documents import text_pieces
+from draftgram.corpus.index_file import save_index
+from draftgram.corpus.trie_build import build_trie
 from draftgram.integrations.sglang import NgramCorpus
 from tests.engines.sglang.in_process import VOCAB, WIDTH, decode_batch, make_request, make_worker
 from tests.engines.sglang.serving import SCHEMA
@@ -227,3 +231,16 @@ def test_the_stock_worker_drafts_from_the_replacement_corpus():
     worker._update_ngram_corpus(batch)
     assert batch.input_ids[:4].tolist() == [120, 121, 122, 123]
     assert batch.spec_info.positions[:4].tolist() == [20, 21, 22, 23]
+
+
+def test_the_start_up_corpus_may_be_a_ready_index(tmp_path, tokenizer):
+    from sglang.srt.runtime_context import get_spec
+
+    path = str(tmp_path / "index.safetensors")
+    text = np.concatenate([piece for piece, _ in text_pieces([TEXT], VOCAB)])
+    save_index(path, build_trie(text, VOCAB), VOCAB, tokenizer)
+    with get_spec().override(speculative_ngram_external_corpus_path=path):
+        worker = make_worker(tokenizer)
+    assert worker.list_external_corpora() == {path: len(TEXT)}
+    tree = tree_of(drafted(worker, [make_request(1, TEXT[:20], [120])]))
+    assert tree.tokens[0, :3].tolist() == [120, 121, 122]
