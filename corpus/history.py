@@ -115,7 +115,7 @@ def _file_fault(tensors: dict[str, torch.Tensor], vocab_size: int) -> str | None
 def _aligned_zeros(rows: int, words: int, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
         return torch.zeros(rows, words, dtype=torch.int32, device=device)
-    # NumPy asks for huge pages, and leaves them untouched until they are used.
-    memory = np.zeros(rows * words + SET_WORDS, dtype=np.int32)
+    # NumPy asks for huge pages. Writing them now keeps their faults out of the first steps.
+    memory = np.full(rows * words + SET_WORDS, 0, dtype=np.int32)
     start = -memory.ctypes.data // 4 % SET_WORDS
     return torch.from_numpy(memory[start : start + rows * words].reshape(rows, words))
