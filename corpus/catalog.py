@@ -91,8 +91,15 @@ class Catalog:
             else:
                 self.reject(removal, "it does not exist")
 
+    def clear_history(self, clearing: Change, step: int) -> None:
+        with self.lock:
+            if not clearing.outcome.done():
+                self._publisher.schedule_clearing(step)
+                self._settle(clearing, None)
+
     def reject(self, change: Change, reason: str, cause: BaseException | None = None) -> None:
-        error = CorpusError(f"cannot {change.kind} corpus {change.corpus_id!r}: {reason}")
+        subject = "the history" if change.kind == "clear" else f"corpus {change.corpus_id!r}"
+        error = CorpusError(f"cannot {change.kind} {subject}: {reason}")
         error.__cause__ = cause
         with self.lock:
             if not change.outcome.done():

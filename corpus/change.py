@@ -1,4 +1,4 @@
-"""One add, replace or remove, from the call until its outcome."""
+"""One add, replace, remove or clearing of the history, from the call until its outcome."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from draftgram.corpus.trie import Trie
 
-Kind: TypeAlias = Literal["add", "replace", "remove"]
+Kind: TypeAlias = Literal["add", "replace", "remove", "clear"]
 Stage: TypeAlias = Literal["reading", "building", "uploading", "agreeing", "done", "failed"]
 
 CANCELLED = "the load was cancelled"

@@ -47,7 +47,10 @@ class History:
         return self._sets.nbytes + self._log.nbytes + self._logged.nbytes
 
     def clear(self) -> None:
-        """Forgets every namespace. Corpora and the live requests' own contexts stay."""
+        """Forgets every namespace. Corpora and the live requests' own contexts stay.
+
+        Other threads call `drafter.corpora.clear_history()` instead.
+        """
         for tensor in (self._sets, self._log, self._logged):
             tensor.zero_()
 

@@ -48,11 +48,6 @@ def index_header(path: PathLike, *, root: PathLike | None = None) -> Header:
     return header
 
 
-def index_tokens(path: PathLike, *, root: PathLike | None = None) -> int:
-    """The token count in the header. It bounds the index's size, and loading verifies it."""
-    return int(index_header(path, root=root).metadata["tokens"])
-
-
 def load_index(
     path: PathLike,
     vocab_size: int,

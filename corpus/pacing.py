@@ -10,6 +10,11 @@ from typing import TypeVar
 _T = TypeVar("_T")
 
 _STRETCH_SECONDS = 0.0005
+# A real sleep: after a mere release, this thread would win the GIL back at once.
+_IDLE_PAUSE_SECONDS = 1e-6
+# A step drops the GIL at every native call. This lets it get through many of them undisturbed.
+_BUSY_PAUSE_SECONDS = 0.0015
+_BUSY_AFTER_STEP_SECONDS = 0.1
 
 
 class _Stretch(threading.local):
@@ -19,6 +24,13 @@ class _Stretch(threading.local):
 
 
 _stretch = _Stretch()
+_last_step = float("-inf")
+
+
+def note_step() -> None:
+    """Makes the loads of this process pause for longer, for as long as steps keep coming."""
+    global _last_step
+    _last_step = time.perf_counter()
 
 
 def paced(items: Iterable[_T]) -> Iterator[_T]:
@@ -28,7 +40,7 @@ def paced(items: Iterable[_T]) -> Iterator[_T]:
     """
     for item in items:
         yield item
-        if time.perf_counter() > _stretch.end:
-            # A real sleep: after a mere release, this thread would win the GIL back at once.
-            time.sleep(1e-6)
+        if (now := time.perf_counter()) > _stretch.end:
+            busy = now - _last_step < _BUSY_AFTER_STEP_SECONDS
+            time.sleep(_BUSY_PAUSE_SECONDS if busy else _IDLE_PAUSE_SECONDS)
             _stretch.end = time.perf_counter() + _STRETCH_SECONDS

@@ -23,7 +23,8 @@ def locate(path: PathLike, root: PathLike | None) -> Path:
         return Path(path)
     top = os.path.realpath(root)
     real = Path(os.path.realpath(os.path.join(top, path)))
-    if not real.is_relative_to(top):
+    # At a link that loops, realpath gives up and leaves the rest of the path unresolved.
+    if not real.is_relative_to(top) or os.path.realpath(real) != str(real):
         raise CorpusError(f"{path} is outside the root folder for corpus files")
     return real
 

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 
 import torch
 
+from draftgram.corpus.history import History
 from draftgram.corpus.host_memory import release_pages
+from draftgram.corpus.pacing import note_step
 from draftgram.corpus.side_stream import SideStream
 from draftgram.corpus.table import CorpusTable, Counter
 from draftgram.corpus.trie import Trie
@@ -38,8 +40,11 @@ class Corpus:
 class Publisher:
     """`sync` belongs to the decode thread; the rest is safe from any."""
 
-    def __init__(self, table: CorpusTable, side_stream: SideStream) -> None:
+    def __init__(
+        self, table: CorpusTable, side_stream: SideStream, history: History | None
+    ) -> None:
         self.steps = 0
+        self._history = history
         self._table = table
         self._device = table.keys.device
         self._side_stream = side_stream
@@ -47,12 +52,14 @@ class Publisher:
         self._due = _NEVER
         self._published: dict[int, Corpus] = {}
         self._scheduled: deque[tuple[int, dict[int, Corpus | None]]] = deque()
+        self._clearings: set[int] = set()
         self._holds: dict[Hashable, int] = {}
         self._doubt: str | None = None
         self._disposal = ThreadPoolExecutor(1, "draftgram-free")
 
     def sync(self) -> None:
         self.steps += 1
+        note_step()
         if self.steps >= self._due and not is_capturing(self._device):
             with self._changed:
                 self._changed.wait_for(lambda: all(h > self.steps for h in self._holds.values()))
@@ -61,6 +68,10 @@ class Publisher:
                 while self._scheduled and self._scheduled[0][0] <= self.steps:
                     self._write(self._scheduled[0][1])
                     self._scheduled.popleft()
+                if due := {step for step in self._clearings if step <= self.steps}:
+                    self._clearings -= due
+                    if self._history is not None:
+                        self._history.clear()
                 self._update_due()
 
     def schedule(self, step: int, rows: dict[int, Corpus | None]) -> None:
@@ -73,6 +84,12 @@ class Publisher:
                 waiting.update(rows)
             else:
                 self._scheduled.append((step, rows))
+            self._update_due()
+
+    def schedule_clearing(self, step: int) -> None:
+        """Has the first sync from number `step` on clear the history."""
+        with self._changed:
+            self._clearings.add(step)
             self._update_due()
 
     def hold(self, holder: Hashable, slack: int) -> int:
@@ -118,6 +135,7 @@ class Publisher:
 
     def close(self) -> None:
         with self._changed:
+            self._history = None
             self._scheduled.clear()
             self._write(dict.fromkeys(self._published))
             self._update_due()
@@ -129,7 +147,7 @@ class Publisher:
 
     def _update_due(self) -> None:
         first = self._scheduled[0][0] if self._scheduled else _NEVER
-        self._due = 0 if self._doubt else min([first, *self._holds.values()])
+        self._due = 0 if self._doubt else min([first, *self._clearings, *self._holds.values()])
 
     def _write(self, rows: dict[int, Corpus | None]) -> None:
         retired = [self._published[row] for row in rows if row in self._published]
@@ -144,9 +162,10 @@ class Publisher:
                 self._table.withdraw(row)
         if self._device.type == "cuda":
             # The allocator then holds the memory back until this stream's kernels have finished.
+            # New corpora too, since a drafter may be dropped without `close`.
             stream = torch.cuda.current_stream(self._device)
-            for old in retired:
-                for array in old.trie:
+            for corpus in (*retired, *filter(None, rows.values())):
+                for array in corpus.trie:
                     array.record_stream(stream)
         self._dispose(retired)
 

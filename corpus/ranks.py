@@ -249,6 +249,9 @@ class RankReferee:
             call = self._conclude(proposal)
             if call is None:
                 return
+            if proposal.kind == "clear":
+                self._catalog.clear_history(call.change, step)
+                return
             if proposal.kind != "remove":
                 self._catalog.commit(call.change, proposal.votes[0]["eviction_order"], step)
                 return

@@ -30,14 +30,16 @@ class SoloReferee:
         pass
 
     def ready(self, change: Change) -> None:
-        if change.kind != "remove":
+        if change.kind == "clear":
+            self._catalog.clear_history(change, step=0)
+        elif change.kind != "remove":
             self._catalog.commit(change, change.eviction_order, step=0)
-            return
-        with self._catalog.lock:
-            load = self._catalog.loads().get(change.corpus_id)
-            if load:
-                self._catalog.reject(load, CANCELLED)
-            self._catalog.remove(change, load is not None, step=0)
+        else:
+            with self._catalog.lock:
+                load = self._catalog.loads().get(change.corpus_id)
+                if load:
+                    self._catalog.reject(load, CANCELLED)
+                self._catalog.remove(change, load is not None, step=0)
 
     def fail(self, change: Change, reason: str, cause: BaseException | None = None) -> None:
         self._catalog.reject(change, reason, cause)

@@ -19,6 +19,7 @@ import torch
 
 from draftgram.corpus.catalog import Catalog
 from draftgram.corpus.change import CANCELLED, CLOSED, Change, CorpusLoad, Kind
+from draftgram.corpus.history import History
 from draftgram.corpus.loader import Loader, RootedPath, Source
 from draftgram.corpus.publisher import Publisher
 from draftgram.corpus.referee import Referee, SoloReferee
@@ -64,13 +65,14 @@ class CorpusStore:
         evict: bool = False,
         tokenizer: Any = None,
         process_group: ProcessGroup | None = None,
+        history: History | None = None,
     ) -> None:
         max_tokens = check_int("max_corpus_tokens", max_tokens, 0, 2**63 - 1)
         self.tokenizer = tokenizer
         self._rank_timeout = 60.0
         side_stream = SideStream(table.keys.device)
         self._fixed_bytes = table.nbytes + side_stream.nbytes
-        self._publisher = Publisher(table, side_stream)
+        self._publisher = Publisher(table, side_stream, history)
         self._catalog = Catalog(self._publisher, max_tokens, len(table.keys), bool(evict))
         self._loader = Loader(self._catalog, side_stream, vocab_size, tokenizer)
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -112,6 +114,12 @@ class CorpusStore:
     def remove(self, corpus_id: str) -> None:
         """Removes a corpus, cancels a load of that id, and frees their budget."""
         change, _ = self._begin("remove", corpus_id, None)
+        self._referee.ready(change)
+        change.outcome.result()
+
+    def clear_history(self) -> None:
+        """Has the history cleared between two steps, the same ones on every rank. Corpora stay."""
+        change, _ = self._begin("clear", "", None)
         self._referee.ready(change)
         change.outcome.result()
 
@@ -175,7 +183,8 @@ class CorpusStore:
 
     def _begin(self, kind: Kind, corpus_id: str, pinned: bool | None) -> tuple[Change, bool]:
         """Returns the change, and whether it may go on. Other ranks must hear of a refusal too."""
-        _check_id(corpus_id)
+        if kind != "clear":
+            _check_id(corpus_id)
         change = Change(kind, corpus_id, None if pinned is None and kind != "add" else bool(pinned))
         with self._catalog.lock:
             if self._catalog.closed:
@@ -185,7 +194,7 @@ class CorpusStore:
             if change.outcome.done():
                 return change, False
             try:
-                if kind != "remove":
+                if kind in ("add", "replace"):
                     self._catalog.admit(change)
             except CorpusError as error:
                 self._referee.fail(change, str(error))

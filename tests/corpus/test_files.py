@@ -289,6 +289,14 @@ def test_nothing_outside_the_root_is_read(root):
         read_texts("a\0", root=root)
 
 
+def test_a_looping_link_does_not_hide_one_that_leads_outside(root):
+    (root / "loop").symlink_to("loop")
+    (root / "out").symlink_to(root.with_name("root-sibling"))
+    for path in ("loop/../out", "loop/../out/secret.txt", "loop/../out/absent.txt"):
+        with pytest.raises(dg.CorpusError, match="outside the root"):
+            paths.locate(path, root)
+
+
 def test_a_link_made_after_the_check_is_not_followed(root, monkeypatch):
     (root / "out").symlink_to(root.with_name("root-sibling"))
     monkeypatch.setattr(paths, "locate", lambda path, root: root / path)

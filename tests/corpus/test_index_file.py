@@ -10,7 +10,7 @@ import torch
 
 import draftgram as dg
 from draftgram.corpus import trie_check
-from draftgram.corpus.index_file import index_tokens, is_index_file, load_index, save_index
+from draftgram.corpus.index_file import index_header, is_index_file, load_index, save_index
 from draftgram.corpus.tensor_file import read_tensors, tokenizer_fingerprint, write_tensors
 from draftgram.corpus.trie import Trie
 from draftgram.corpus.trie_build import build_trie
@@ -49,7 +49,7 @@ def test_every_built_trie_loads_back(tmp_path, documents, monkeypatch):
     monkeypatch.setattr(trie_check, "_BLOCK_NODES", 7)
     trie = build(documents)
     save_index(tmp_path / "a", trie, 256, None)
-    assert index_tokens(tmp_path / "a") == sum(map(len, documents))
+    assert int(index_header(tmp_path / "a").metadata["tokens"]) == sum(map(len, documents))
     assert equal(load_index(tmp_path / "a", 256, None), trie)
 
 

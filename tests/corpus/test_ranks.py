@@ -9,6 +9,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -134,6 +135,31 @@ def test_a_change_happens_on_all_ranks_or_none_and_the_answer_names_those_that_f
     assert seen["remove"].endswith("the load was cancelled")
     assert seen["end"] == ({"a": 10}, 990, {"a": 10})
     assert seen["settings"].endswith("rank 1: drafter settings not as on rank 0")
+
+
+def on_clearing_the_history(rank):
+    cleared_in, step, last_step = [], 0, None
+    store, _ = world_store(history=SimpleNamespace(clear=lambda: cleared_in.append(step)))
+
+    def operate():
+        for _ in range(3):
+            time.sleep(0.03 * rank)
+            store.clear_history()
+
+    with ThreadPoolExecutor() as pool:
+        operator = pool.submit(operate)
+        while step != last_step:
+            step += 1
+            store.sync()
+            time.sleep(0.001)
+            if last_step is None and not anyone(not operator.done()):
+                last_step = step + 10
+    operator.result()
+    return cleared_in
+
+
+def test_the_history_is_cleared_at_the_same_step_everywhere():
+    assert 1 <= len(the_same(run_ranks(on_clearing_the_history, 2))) <= 3
 
 
 def on_racing_changes(rank, evict, in_step):

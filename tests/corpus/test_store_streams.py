@@ -2,6 +2,8 @@
 
 import contextlib
 import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from draftgram.corpus import side_stream
 from draftgram.corpus.documents import text_pieces
 from draftgram.corpus.trie_build import build_trie
 from tests.corpus.store_tools import PATIENCE, VOCAB, make_store, text, visible
+from tests.drafter.tools import respond, small_drafter
 
 CUDA = torch.device("cuda", 0)
 CYCLES_OF_A_SECOND = 2_000_000_000
@@ -65,6 +68,22 @@ def test_nothing_waits_for_the_decode_stream_and_its_memory_is_not_reused_early(
     store.sync()
     assert not busy.query()
     assert address not in table.entries[0].tolist()
+
+
+def test_another_thread_clears_the_history_between_steps(device, tmp_path):
+    with small_drafter(device) as drafter, ThreadPoolExecutor(1) as pool:
+        corpora, history = drafter.corpora, weakref.ref(drafter.history)
+        corpora.add("docs", text(10))
+        respond(drafter, [1, 2, 3])
+        pool.submit(corpora.clear_history).result()
+        assert drafter.history.save(tmp_path / "history") == 3
+        drafter.sync()
+        respond(drafter, [4, 5])
+        drafter.sync()
+        assert (drafter.history.save(tmp_path / "history"), corpora.list()) == (2, {"docs": 10})
+    assert history() is None
+    with pytest.raises(dg.CorpusError, match="cannot clear the history: the drafter is closed"):
+        corpora.clear_history()
 
 
 def test_the_threads_context_and_capture_mode_are_put_back(monkeypatch):

@@ -142,6 +142,7 @@ def test_bad_requests_are_refused_with_their_cause_and_change_nothing(serve, dra
         (ADD, {}, "exactly one"),
         (ADD, {"documents": ["a"], "file_path": "a"}, "exactly one"),
         (ADD, {"file_path": "a.jsonl"}, "no file_root"),
+        (ADD, {"file_path": "a/" * 3000}, "file_path: String should have at most"),
         (ADD, {"documents": "abc"}, "documents: "),
         (ADD, {"documents": ["a", 5]}, "documents.1: "),
         (ADD, {"documents": ["a"], "pined": True}, "pined: "),

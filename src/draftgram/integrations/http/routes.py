@@ -26,6 +26,9 @@ from draftgram.kernels.errors import DraftgramError, InputError
 if TYPE_CHECKING:
     from draftgram.drafter import Drafter
 
+# Resolving a path takes time quadratic in its length, under the GIL.
+_MAX_PATH_LENGTH = 4096
+
 
 class _Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
@@ -33,7 +36,7 @@ class _Body(BaseModel):
 
 class _AddBody(_Body):
     corpus_id: str | None = None
-    file_path: str | None = None
+    file_path: Annotated[str, Field(max_length=_MAX_PATH_LENGTH)] | None = None
     documents: Annotated[list[str], Field(fail_fast=True)] | None = None
     replace: bool = False
     pinned: bool | None = None
