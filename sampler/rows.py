@@ -17,7 +17,7 @@ from draftgram.kernels.limits import MAX_NODES, MAX_REQUESTS
 from draftgram.kernels.runtime.device import resolve_device
 from draftgram.kernels.runtime.nvtx import traced
 from draftgram.kernels.runtime.staging import Staging
-from draftgram.kernels.sample_checks import check_batch, check_masks, fit_output
+from draftgram.kernels.sample_checks import check_batch, check_masks, check_memory, fit_output
 from draftgram.kernels.sample_host import HostSampling
 from draftgram.kernels.sample_output import (
     DEFAULT_MAX_LOGPROBS,
@@ -131,6 +131,12 @@ class RowSampler:
         self._sizes = (self.vocab_size, self.token_count, self.max_logprobs)
 
         padded = -(-self.vocab_size // BLOCK) * BLOCK
+        scratch = 16 * padded // BLOCK if self.device.type == "cuda" else 0
+        check_memory(
+            "vocab_size, max_requests, max_nodes and max_logprobs",
+            self.max_requests * (4 * padded + self.max_nodes * (8 * self.max_logprobs + scratch)),
+            self.device,
+        )
         records = self._empty(self.max_requests, RECORD_WORDS).fill_(Status.BAD_SLOT)
         marks = self._empty(self.max_requests, padded)
         self._state = SampleState(self.vocab_size, self.token_count, self.max_nodes, records, marks)
@@ -170,10 +176,10 @@ class RowSampler:
         self._requests[slot] = _Request(seed, marks is not None)
 
     def finish_request(self, slot: int) -> None:
-        """Frees the slot. A free slot stays free."""
-        slot = self._check_slot("slot", slot)
-        if self._requests.pop(slot, None):
-            self._state.records[slot, _STATUS].fill_(Status.BAD_SLOT)
+        """Frees a slot that is in use."""
+        slot = self._check_used("slot", slot)
+        del self._requests[slot]
+        self._state.records[slot, _STATUS].fill_(Status.BAD_SLOT)
 
     def park(self, slot: int) -> ParkedRow:
         """Moves the request out of its slot, which becomes free."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -42,7 +42,7 @@ class Sampler:
     Results are views of fixed buffers, good until that method's next call.
 
     Args:
-        vocab_size: The width of the logits. Ids that the tokenizer lacks are never sampled.
+        vocab_size: The width of the logits. Ids past the tokenizer's last are never sampled.
         max_requests: Slots run from 0 to this, less one.
         max_nodes: The widest tree, its root included.
         tokenizer: A transformers tokenizer. Without one there are no grammars, and no mask table.
@@ -137,7 +137,7 @@ class Sampler:
             self._source.assign(int(slot), matcher)
 
     def finish_request(self, slot: int) -> None:
-        """Frees the slot. A free slot stays free."""
+        """Frees a slot that is in use. `park` frees its slot by itself."""
         self._rows.finish_request(slot)
         if self._source is not None:
             self._source.assign(int(slot), None)
@@ -251,6 +251,13 @@ class Sampler:
         if self._owns_grammars:
             self.grammars.close()
         self._rows.close()
+        self.memory_bytes = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def _run(
         self,

@@ -7,6 +7,7 @@ rule, so that costs more time than compiling again, and for large schemas gigaby
 from __future__ import annotations
 
 import os
+import time
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Builder:
         self._info = info
         self._cache_bytes = cache_bytes
         self._compiler = self._new_compiler()
+        self._seconds = 0.0  # spent on what the cache holds
         self.nbytes = 0
 
     def build(self, translation: Translation) -> xgrammar.CompiledGrammar:
@@ -37,12 +39,21 @@ class Builder:
             "regex": compiler.compile_regex,
             "structural_tag": compiler.compile_structural_tag,
         }[translation.notation]
-        compiled = run(translation.text)
+        started = time.monotonic()
+        try:
+            compiled = run(translation.text)
+        finally:
+            self._seconds += time.monotonic() - started
         size = compiler.get_cache_size_bytes()
         if size > self._cache_bytes:  # xgrammar keeps its latest grammar, however large.
             self._compiler, size = self._new_compiler(), 0
         self.nbytes = size
         return compiled
+
+    def limit_head_start(self, seconds: float) -> None:
+        """Empties the cache if it could save the next build more than that much time."""
+        if self._seconds > seconds:
+            self._compiler, self._seconds, self.nbytes = self._new_compiler(), 0.0, 0
 
     def _new_compiler(self) -> xgrammar.GrammarCompiler:
         import xgrammar

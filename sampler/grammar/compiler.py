@@ -21,7 +21,8 @@ class GrammarCompiler:
         vocab_size: The width of the logits. Ids that the tokenizer lacks are always masked.
         cache_bytes: The budget for compiled grammars kept for later requests.
         deadline: Seconds that a grammar's trial in a worker process may run, queueing and
-            start-up aside. Only a grammar that has passed is compiled in this process.
+            start-up aside. Only a grammar that has passed is compiled in this process, which
+            takes at most twice that much work.
         workers: How many grammars compile at once.
         max_bytes: The largest schema, pattern or grammar, as compact JSON.
         max_depth: The deepest nesting of objects and arrays in a schema or tag.

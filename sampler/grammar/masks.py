@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from draftgram.kernels.errors import InputError
 from draftgram.kernels.grammar_feed import ROOT_ONLY, GrammarFeed, Record
 from draftgram.kernels.hints import GrammarHints
+from draftgram.kernels.sample_checks import check_memory
 from draftgram.kernels.sample_output import SampleOutput
 from draftgram.kernels.sample_state import FREE, MISSING, Masks
 from draftgram.kernels.tree import DraftTree
@@ -71,6 +72,11 @@ class MaskSource:
         step_rows = max_requests * max_nodes
         # Tiny masks would fit by the million, each with its bookkeeping on the host.
         spare_rows = cache_bytes // max(4 * words, 1024)
+        check_memory(
+            "the masks for vocab_size, max_requests, max_nodes and mask_cache_bytes",
+            4 * words * (step_rows + spare_rows),
+            device,
+        )
         self.pool = MaskPool(words, step_rows, spare_rows, self._upload, device)
         rows = torch.full((max_requests, max_nodes), MISSING, dtype=torch.int32, device=device)
         self._host_rows = np.empty(rows.shape, np.int32) if eager else rows.numpy()

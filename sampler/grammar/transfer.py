@@ -87,9 +87,10 @@ def adopt_thread(device: torch.device) -> None:
         return
     from cuda.bindings import driver
 
-    # By default, an event wait on any thread invalidates a capture. Relax that first of all.
+    # First, since the driver may refuse a thread that has no context. It disturbs no capture.
+    torch.cuda.set_device(device)
+    # By default, an event wait on any thread invalidates a capture.
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     error, _ = driver.cuThreadExchangeStreamCaptureMode(relaxed)
     if error != driver.CUresult.CUDA_SUCCESS:
         raise BackendError(f"a mask worker could not set its capture mode: {error.name}")
-    torch.cuda.set_device(device)

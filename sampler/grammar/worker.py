@@ -71,6 +71,8 @@ def _serve(client: Connection) -> None:
     client.send(os.getpid())
     while True:
         source, deadline = client.recv()
+        # The server builds again, with no deadline and perhaps without these cached rules.
+        builder.limit_head_start(deadline)
         # The signal has no handler, so the kernel ends this process whatever it is doing.
         signal.setitimer(signal.ITIMER_REAL, deadline)
         outcome = _try(builder, source)

@@ -17,7 +17,7 @@ import xgrammar
 
 import draftgram as dg
 from draftgram.sampler.grammar import worker_client
-from draftgram.sampler.grammar.builder import Builder
+from draftgram.sampler.grammar.builder import Builder, Translation
 from draftgram.sampler.grammar.compiler import GrammarCompiler
 from tests.sampler.grammar_tools import BYTES, PIECES, STOP, allows, schema_spec
 
@@ -76,6 +76,15 @@ def test_neither_start_up_nor_the_queue_counts_towards_the_deadline():
         first, endless, last = [compiler.submit(spec) for spec in specs]
         assert allows(first.result(), "first") and allows(last.result(), "last")
         assert "deadline" in str(endless.exception())
+
+
+def test_a_trial_cannot_pass_on_cached_work_that_took_longer_than_the_deadline():
+    builder = Builder(BYTES, 1 << 20)
+    builder.build(Translation("regex", "[a-z]+"))
+    builder.limit_head_start(1000)
+    assert builder._compiler.get_cache_size_bytes() > 0
+    builder.limit_head_start(0)
+    assert builder._compiler.get_cache_size_bytes() == 0
 
 
 def test_a_worker_that_dies_fails_only_the_grammar_that_it_held():

@@ -75,7 +75,7 @@ def test_more_rows_than_the_bounce_buffer_holds(device, shape):
     assert np.array_equal(table.cpu().numpy()[order], values)
 
 
-def test_a_worker_relaxes_its_capture_mode_before_any_other_cuda_call(monkeypatch):
+def test_a_worker_takes_its_device_and_then_relaxes_its_capture_mode(monkeypatch):
     driver, calls = pytest.importorskip("cuda.bindings.driver"), []
     results = [driver.CUresult.CUDA_ERROR_NOT_INITIALIZED, driver.CUresult.CUDA_SUCCESS]
 
@@ -86,6 +86,6 @@ def test_a_worker_relaxes_its_capture_mode_before_any_other_cuda_call(monkeypatc
     monkeypatch.setattr(driver, "cuThreadExchangeStreamCaptureMode", exchange)
     monkeypatch.setattr(torch.cuda, "set_device", calls.append)
     transfer.adopt_thread(device := torch.device("cuda", 1))
-    assert calls == [driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED, device]
+    assert calls == [device, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED]
     with pytest.raises(BackendError, match="NOT_INITIALIZED"):
         transfer.adopt_thread(device)

@@ -250,13 +250,32 @@ def test_bad_rows_and_bad_calls_leave_other_requests_unharmed(way):
 
 @ways
 def test_a_closed_sampler_refuses_work(way):
-    sampler = d.make_sampler(way)
-    sampler.add_request(0, d.PROMPT, dg.SamplingParams(grammar=d.grammar("digits")))
-    sampler.prepare(d.ints(sampler, [0]))
-    sampler.close()
-    sampler.close()
+    with d.make_sampler(way) as sampler:
+        sampler.add_request(0, d.PROMPT, dg.SamplingParams(grammar=d.grammar("digits")))
+        sampler.prepare(d.ints(sampler, [0]))
     with pytest.raises(dg.InputError, match="closed"):
         d.run_plain(sampler, 0)
+    assert sampler.memory_bytes == 0
+    sampler.close()
+
+
+@ways
+def test_finishing_a_free_slot_is_refused(way):
+    sampler = d.started(way, *[d.greedy("digits")] * 3)
+    sampler.finish_request(0)
+    sampler.park(1)
+    for slot in (0, 1, 3):
+        with pytest.raises(dg.InputError, match=f"slot {slot} is not in use"):
+            sampler.finish_request(slot)
+    assert d.run_plain(sampler, 2) == d.plain(way, d.greedy("digits"))
+
+
+def test_sizes_that_together_exceed_the_memory_fail_at_construction(monkeypatch):
+    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 1 << 16, "SC_PAGE_SIZE": 4096}.get)
+    with pytest.raises(dg.InputError, match=r"max_requests.* cpu has 268,435,456"):
+        dg.Sampler(262_144, 8192, device="cpu")
+    with pytest.raises(dg.InputError, match="mask_cache_bytes"):
+        dg.Sampler(8192, 1, 1, d.toy_tokenizer(), "cpu", mask_cache_bytes=1 << 30)
 
 
 @ways

@@ -69,8 +69,13 @@ class Session:
     def _admit(self, request: Request, slot: int) -> None:
         if self.drafter is not None:
             self.drafter.add_request(slot, request.context, corpora=self.corpora)
+        try:
+            self.sampler.add_request(slot, request.context, request.params)
+        except BaseException:
+            if self.drafter is not None:
+                self.drafter.finish_request(slot)
+            raise
         request.slot = slot
-        self.sampler.add_request(slot, request.context, request.params)
 
     def _release(self, request: Request) -> None:
         slot, request.slot = request.slot, -1
