@@ -14,5 +14,5 @@ def load_tokenizer(name: str | None) -> Any:
 
     try:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # A bad name or a damaged file raises from several libraries.
         raise InputError(f"cannot load the tokenizer {name}: {error}") from None

@@ -1,0 +1,206 @@
+"""`draftgram replay`, on traces so small that the protocol gives their counts by hand."""
+
+import functools
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from matplotlib.image import imread
+
+import draftgram as dg
+from draftgram.cli import replay
+from draftgram.cli.main import main
+from draftgram.cli.tokenizer import load_tokenizer
+from tests.conftest import MODEL
+
+# Twelve tokens each, all different.
+COUNTING = " one two three four five six seven eight nine ten eleven twelve"
+COLOURS = " red green blue black white pink brown grey purple orange yellow gold"
+SCHEMA = {
+    "type": "object",
+    "properties": {"favourite_mountain_range": {"enum": ["Southern Alps of New Zealand"]}},
+    "required": ["favourite_mountain_range"],
+}
+ANSWER = json.dumps({"favourite_mountain_range": "Southern Alps of New Zealand"})
+
+
+@pytest.fixture(autouse=True)
+def quick_start(tmp_path, monkeypatch, tokenizer):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        replay, "load_tokenizer", lambda name: tokenizer if name == MODEL else load_tokenizer(name)
+    )
+    monkeypatch.setattr(replay, "Drafter", functools.partial(dg.Drafter, history_bytes=1 << 20))
+
+
+def conversation(*texts, **fields):
+    turns = zip(texts[::2], texts[1::2], strict=True)
+    return {"turns": [{"prompt": prompt, "response": reply} for prompt, reply in turns], **fields}
+
+
+def run(records, options=""):
+    lines = [record if isinstance(record, str) else json.dumps(record) for record in records]
+    Path("trace.jsonl").write_text("".join(line + "\n" for line in lines))
+    return main(["replay", "trace.jsonl", "--tokenizer", MODEL, "--device=cpu", *options.split()])
+
+
+@pytest.fixture
+def report(capsys):
+    def read(records, options=""):
+        assert run(records, f"--json {options}") == 0
+        return json.loads(capsys.readouterr().out)
+
+    return read
+
+
+def counts(report):
+    return report["requests"], report["tokens"], report["steps"]
+
+
+def accepted(report):
+    return {name: n["accepted"] for name, n in report["sources"].items() if n["accepted"]}
+
+
+def test_no_token_is_drafted_before_it_is_committed(report, device):
+    result = report([conversation("Count", COUNTING)], f"--device {device}")
+    assert counts(result) == (1, 12, 12)
+    assert result["tokens_per_step"] == 1
+    assert accepted(result) == {}
+
+
+@pytest.mark.parametrize(("nodes", "steps"), [(1, 11), (2, 6), (4, 3), (5, 3), (11, 1), (64, 1)])
+def test_a_step_gains_its_path_and_one_token_up_to_the_responses_end(report, device, nodes, steps):
+    copy = conversation(2 * COUNTING + " one", COUNTING.removeprefix(" one"))
+    result = report([copy], f"--chain --nodes {nodes} --device {device}")
+    assert counts(result) == (1, 11, steps)
+    assert result["tokens_per_step"] == 11 / steps
+
+
+def test_a_tree_holds_the_branch_that_a_chain_must_leave_out(report):
+    prompt = " red one two green one three blue one"
+    forks = [conversation(prompt, word + "!") for word in (" two", " three")]
+    assert counts(report(forks)) == (2, 4, 2)
+    assert counts(report(forks, "--chain")) == (2, 4, 3)
+
+
+def test_a_prompt_holds_the_earlier_turns(report, monkeypatch, tokenizer):
+    prompts, add_request = [], dg.Drafter.add_request
+
+    def note(drafter, slot, prompt):
+        prompts.append(prompt.tolist())
+        add_request(drafter, slot, prompt)
+
+    monkeypatch.setattr(dg.Drafter, "add_request", note)
+    trace = [conversation("", "a", "b", "", "c", "d", "e", "f"), {"turns": []}]
+    assert counts(report([*trace, conversation("g", "h")], "--batch 1")) == (3, 3, 3)
+    # Encoded together, the letters would merge.
+    assert prompts == [
+        tokenizer.convert_tokens_to_ids(list(text)) for text in ("abc", "abcde", "g")
+    ]
+
+
+@pytest.mark.parametrize(("others", "gains"), [(6, False), (7, True)])
+def test_eight_are_in_flight_and_the_ninth_drafts_from_their_responses(report, others, gains):
+    counting = conversation("Count", COUNTING)
+    result = report([counting, *[conversation("Paint", COLOURS)] * others, counting])
+    assert list(accepted(result)) == (["history"] if gains else [])
+    assert (result["steps"] < result["tokens"]) == gains
+
+
+def test_each_corpus_is_drafted_from(report):
+    Path("numbers.txt").write_text(9 * ("Count" + COUNTING + "\n"))
+    Path("colours.jsonl").write_text(9 * (json.dumps("Paint" + COLOURS) + "\n"))
+    trace = [conversation("Count one", COUNTING[4:]), conversation("Paint red", COLOURS[4:])]
+    result = report(trace, "--chain --nodes 4 --corpus numbers.txt --corpus colours.jsonl")
+    assert counts(result) == (2, 22, 6)
+    assert list(accepted(result)) == ["corpus"]
+
+
+def test_a_shared_budget_goes_to_the_request_that_copies(report):
+    trace = [conversation(3 * COUNTING, COUNTING), conversation("Paint a wall in", COLOURS)]
+    shared, apart = report(trace, "--budget 3"), report(trace, "--nodes 3")
+    assert shared["nodes_per_step"] <= 3
+    assert shared["steps"] < apart["steps"]
+    assert counts(report(trace, "--budget 1")) == (2, 24, 24)
+
+
+@pytest.mark.parametrize("options", ["--grammar", *(f"--hints {m}" for m in replay.HINT_MODES)])
+def test_a_schema_drafts_the_text_that_it_forces(report, options):
+    trace = [conversation("Where?", ANSWER, schema=SCHEMA)]
+    plain, guided = report(trace), report(trace, options)
+    assert guided["tokens"] == plain["tokens"]
+    assert guided["steps"] <= 4 < 12 < plain["steps"]
+    assert "grammar" in accepted(guided)
+    assert "grammar" not in accepted(plain)
+    assert guided["refused_schemas"] == guided["refused_responses"] == 0
+
+
+def test_a_request_goes_on_without_a_grammar_that_fails_it(report):
+    trace = [
+        conversation("Count", COUNTING, schema=SCHEMA),
+        conversation("Paint", COLOURS, schema={"$ref": "#/nowhere"}),
+        conversation("Hello", "!"),
+    ]
+    result = report(trace, "--grammar")
+    assert counts(result) == (3, 25, 25)
+    assert result["refused_schemas"] == result["refused_responses"] == 1
+
+
+def test_the_report_in_words_and_the_plot(capsys):
+    trace = [conversation(2 * COUNTING, COUNTING)]
+    assert run(trace, "--chain --nodes 4 --plot gains.png") == 0
+    headline, totals, source = capsys.readouterr().out.splitlines()
+    assert headline.startswith("4.000 tokens per step (predicted: ")
+    assert totals == "1 requests, 12 tokens, 3 steps"
+    assert source.split()[:4] == ["context", "9", "of", "9"]
+    assert imread("gains.png").std() > 0
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"turns": [', "line 2"),
+        ("[1, 2]", 'line 2: expected an object with a list of "turns"'),
+        ('{"turns": [7]}', 'line 2: turn 1 needs a string as its "prompt"'),
+        ('{"turns": [{"prompt": "a", "response": null}]}', 'a string as its "response"'),
+        ('{"turns": [{"prompt": "\\ud800", "response": "b"}]}', 'the "prompt" of turn 1'),
+        ('{"turns": [], "schema": 3}', 'line 2: "schema" must be'),
+        ('{"turns": [{"prompt": "a", "response": ""}]}', "holds no turn"),
+    ],
+)
+def test_a_bad_trace_is_named_with_its_line(capsys, line, cause):
+    assert run([{"turns": []}, line]) != 0
+    (message,) = capsys.readouterr().err.splitlines()
+    assert "trace.jsonl" in message
+    assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--nodes 65", "--nodes must be from 1 to 64"),
+        ("--batch 0", "--batch must be"),
+        ("--budget 17", "--budget must be from 1 to --nodes (16)"),
+        ("--budget nan", "--budget must be"),
+        ("--grammar", 'needs records with a "schema"'),
+        ("--corpus absent", "absent: No such file"),
+        ("--device tpu", "device must be"),
+        ("--plot gains.txt", "--plot must end in"),
+        ("--plot absent/gains.png", "does not exist"),
+        ("--tokenizer damaged", "cannot load the tokenizer damaged"),
+    ],
+)
+def test_a_bad_option_is_named_before_any_replay(capsys, options, cause):
+    Path("damaged").mkdir()
+    Path("damaged/tokenizer.json").write_text("{}")
+    assert run([conversation("a", "b")], options) != 0
+    out, err = capsys.readouterr()
+    assert not out
+    assert cause in err.splitlines()[-1]
+
+
+def test_a_plot_without_matplotlib_says_what_to_install(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert run([conversation("a", "b")], "--plot gains.png") == 2
+    assert "draftgram[plot]" in capsys.readouterr().err
