@@ -142,6 +142,14 @@ def test_the_model_is_left_as_it_was_even_by_an_error(generator, model):
     assert len(generator.generate([[5]], greedy(4))[0].tokens) == 4
 
 
+def test_attention_that_plans_for_each_length_is_off_during_a_pass_alone(generator, model):
+    enabled = []
+    model.register_forward_hook(lambda *_: enabled.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    generator.generate(random_prompts(4), greedy(5))
+    assert set(enabled) == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_another_thread_may_use_the_model_during_a_step(generator, model):
     prompt, outputs = random_prompts(5)[0], []
 

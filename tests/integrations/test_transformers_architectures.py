@@ -125,6 +125,25 @@ def test_half_precision_passes_the_trial(dtype, device):
     assert [len(completion.tokens) for completion in completions] == [8, 8]
 
 
+@pytest.mark.parametrize("precision", ["highest", "medium", "autocast"])
+def test_the_trial_allows_for_float32_weights_multiplied_in_fewer_bits(precision, device):
+    def round_by_shape(module, args, logits):
+        return logits * (1.01 if len(logits) > 1 else 1)
+
+    model = tiny_model().to(device)
+    model.lm_head.register_forward_hook(round_by_shape)
+    try:
+        torch.set_float32_matmul_precision("medium" if precision == "medium" else "highest")
+        with (
+            torch.autocast(device.type, enabled=precision == "autocast"),
+            warnings.catch_warnings(action="ignore"),
+            Generator(model) as generator,
+        ):
+            assert (generator.fallback_reason is None) == (precision != "highest")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_output_ends_at_the_last_position():
     model = tiny_model("gpt2", max_position_embeddings=24)
     prompts = random_prompts(23, 2, 15)

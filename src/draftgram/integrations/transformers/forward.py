@@ -1,4 +1,4 @@
-"""Calls the caller's model, with cheaper forms of two operations for the length of the call."""
+"""Calls the caller's model, with cheaper forms of some operations for the length of the call."""
 
 from __future__ import annotations
 
@@ -42,12 +42,18 @@ class Forward:
     def __call__(self, **inputs: Any) -> Any:
         self._thread = threading.get_ident()
         linears = [] if torch.is_autocast_enabled("cpu") else self._linears
+        # torch prefers cuDNN's attention on an H100. It builds a plan for each new shape, which
+        # takes longer than a forward pass, and every step has a new length.
+        cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
         try:
+            torch.backends.cuda.enable_cudnn_sdp(False)
             for attributes, forward in linears:
                 attributes["forward"] = forward
             with torch.inference_mode():
                 return self.model(**inputs, return_dict=True)
         finally:
+            if cudnn_attention:
+                torch.backends.cuda.enable_cudnn_sdp(True)
             for attributes, _ in linears:
                 attributes.pop("forward", None)
 

@@ -94,8 +94,8 @@ def _passes_trial(forward: Forward) -> bool:
     actual = batch.run(inputs)[0, path].float()
     context = torch.tensor([ids[:2] + [ids[2 + node] for node in path]], device=device)
     expected = forward(input_ids=context, use_cache=False).logits[0, 2:].to(actual)
-    # Rounding differs with the shape of a pass, and much so in 16 bits or under quantisation.
-    exact = forward.model.dtype is torch.float32 and not hasattr(forward.model, "hf_quantizer")
+    # Rounding differs with the shape of a pass, and much so in fewer bits.
+    exact = _computes_in_float32(forward)
     if not (actual - expected).norm() <= (2e-3 if exact else 0.2) * expected.norm():
         return False
 
@@ -105,6 +105,16 @@ def _passes_trial(forward: Forward) -> bool:
     batch.cache.get_seq_length = lambda layer_idx=0: 1 << 20
     again = batch.run(inputs)[0, path].float()
     return bool((again - actual).norm() <= (1e-4 if exact else 0.02) * actual.norm())
+
+
+def _computes_in_float32(forward: Forward) -> bool:
+    backend: Any = torch.backends.cuda if forward.device.type == "cuda" else torch.backends.mkldnn
+    return (
+        forward.model.dtype is torch.float32
+        and not hasattr(forward.model, "hf_quantizer")
+        and not torch.is_autocast_enabled(forward.device.type)
+        and backend.matmul.fp32_precision not in ("tf32", "bf16")
+    )
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:
