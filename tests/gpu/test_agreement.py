@@ -1,12 +1,35 @@
 """A device gives the CPU's results. On the CPU itself, these show that runs repeat exactly."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 import torch
 
+from draftgram.kernels.runtime.host import build_library
+from draftgram.kernels.runtime.nvrtc import build_cubin
+from draftgram.kernels.runtime.source import CSRC, Source
 from tests.gpu.loops import grammar_loop, mixed_loop, snapshot
 from tests.gpu.scenarios import SCENARIOS
 
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def builds_side_by_side():
+    """One after another, cold builds would use up this file's share of `make gpu-check`."""
+    if not torch.cuda.is_available():
+        return
+    major, minor = torch.cuda.get_device_capability(0)
+    for_gpu = partial(build_cubin, arch=10 * major + minor)
+    with ThreadPoolExecutor() as pool:
+        builds = [
+            pool.submit(build, Source(path.name))
+            for build, pattern in ((build_library, "*.c[cu]"), (for_gpu, "*.cu"))
+            for path in CSRC.glob(pattern)
+        ]
+    for build in builds:
+        build.result()
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
