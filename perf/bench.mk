@@ -4,7 +4,7 @@
 TRACES ?=
 RESULTS ?= perf/results
 PEERS := build/peers
-BENCHMARKS := drafting sampling end_to_end index_build corpus_changes grammar_masks \
+BENCHMARKS := drafting sampling end_to_end index_build corpus_changes grammar_masks recycling \
 	$(if $(TRACES),acceptance)
 
 # $(call trace,NAME,OPTION): the option and that file of the folder, where it has one.

@@ -83,22 +83,24 @@ DG_FN void append(const Block& block, const AppendArgs& args, AppendShared& shar
 
   Request& request = request_at(state, slot);
   int32_t* context = state.contexts + slot * state.context_stride;
-  const int count = static_cast<int>(wanted), begin = clamp(request.length, 0, state.max_context);
+  const int count = static_cast<int>(wanted), begin = greater(request.length, 0);
   const bool fits = before == kRunning && count <= state.max_context - begin;
-  const bool readable = args.tokens.data || fits;
+  // An engine's buffer is followed past max_context, for the sake of the last token.
+  const bool given = args.tokens.data;
+  if (!given && count > state.context_stride - begin) return refuse(kBadTree);
   const auto token = [&](int i) -> int64_t {
-    return args.tokens.data ? at(args.tokens, row, i) : context[begin + i];
+    return given ? at(args.tokens, row, i) : context[begin + i];
   };
-  if (block.any(readable ? count : 0, [&](int i) { return !is_token(state, token(i)); })) {
+  if (block.any(count, [&](int i) { return !is_token(state, token(i)); })) {
     return refuse(kBadTree);
   }
 
-  block.for_each(fits && args.tokens.data ? count : 0,
+  block.for_each(fits && given ? count : 0,
                  [&](int i) { context[begin + i] = static_cast<int32_t>(token(i)); });
   block.once([&] {
     request.status = state.row_status[row] = fits ? kRunning : kContextFull;
-    if (count && readable) request.last_token = static_cast<int32_t>(token(count - 1));
-    if (fits) request.length = begin + count;
+    if (count) request.last_token = static_cast<int32_t>(token(count - 1));
+    if (fits || !given) request.length = begin + count;
     span = {slot * state.context_stride, request.salt,  begin, fits ? count : 0,
             static_cast<int32_t>(slot),  request.serial};
   });

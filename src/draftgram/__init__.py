@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from draftgram.kernels.errors import InputError as InputError
     from draftgram.kernels.hints import GrammarHints as GrammarHints
     from draftgram.kernels.sample_output import SampleOutput as SampleOutput
+    from draftgram.kernels.sample_top import top_tokens as top_tokens
     from draftgram.kernels.status import Status as Status
     from draftgram.kernels.tree import DraftTree as DraftTree
     from draftgram.sampler.grammar.compiled import Grammar as Grammar
@@ -45,6 +46,7 @@ _HOMES = {
     "apply_bitmask": "kernels.bitmask",
     "media_pad_values": "corpus.media",
     "read_corpus": "corpus.files",
+    "top_tokens": "kernels.sample_top",
 }
 __all__ = list(_HOMES)
 

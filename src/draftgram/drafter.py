@@ -20,6 +20,7 @@ from draftgram.kernels.errors import InputError
 from draftgram.kernels.hints import GrammarHints
 from draftgram.kernels.limits import MAX_CORPORA, MAX_NODES, MAX_REQUESTS, MAX_VOCAB
 from draftgram.kernels.propose import Proposer
+from draftgram.kernels.recycle import Recycler
 from draftgram.kernels.runtime.device import is_capturing, resolve_device
 from draftgram.kernels.runtime.nvtx import traced
 from draftgram.kernels.tree import DraftTree
@@ -108,10 +109,11 @@ class Drafter:
             self._propose = Proposer(state, self.chain)
             self._commit = Committer(state, self._energies)
             self._remember = self.history._rememberer(state.contexts, self._commit.spans)
+            self._recycle = Recycler(state, self._commit.spans)
             self._costs = torch.ones(cells[0] * cells[1] + 1, dtype=torch.float32, device=device)
         self._cost: CostCurve | None = None
         self._hints: GrammarHints | None = None
-        self._rows = 0
+        self._rows = self._committed_rows = 0
         self._on_cuda = device.type == "cuda"
         self._closed = False
         self._external_tokens = token_buffer is not None
@@ -122,7 +124,9 @@ class Drafter:
             evict=evict_corpora,
             tokenizer=tokenizer,
             process_group=process_group,
+            history=self.history,
         )
+        self._settle()
 
     @traced("add_request")
     def add_request(
@@ -218,8 +222,18 @@ class Drafter:
         self._check_open()
         if (tokens is None) != self._external_tokens:
             raise InputError("tokens must be None with a token_buffer, and a tensor without one")
-        self._rows = self._commit(slots, tokens, counts, self._hints)
+        self._rows = self._committed_rows = self._commit(slots, tokens, counts, self._hints)
         self._remember(self._rows)
+
+    @traced("recycle")
+    def recycle(self, tree: DraftTree, guesses: torch.Tensor) -> None:
+        """Adds the model's top tokens at every node of `tree` to the history.
+
+        Call it after the tree's `commit`, before the next `propose` or `add_request`. `guesses`
+        is `[B, N, k]`, best first, from `top_tokens(logits, k)`; k is at most 8.
+        """
+        self._check_open()
+        self._recycle(self._committed_rows, tree, guesses)
 
     def sync(self) -> None:
         """Publishes finished corpus changes. `propose` does, unless it runs from a graph."""
@@ -263,7 +277,9 @@ class Drafter:
         if not self._closed:
             self._closed = True
             self.corpora.close()
-            del self._slots, self.history, self._state, self._propose, self._commit, self._remember
+            self._settle()
+            del self._slots, self.history, self._state, self._energies, self._costs
+            del self._propose, self._commit, self._remember, self._recycle, self._hints
 
     def __enter__(self) -> Self:
         return self
@@ -274,6 +290,11 @@ class Drafter:
     def _check_open(self) -> None:
         if self._closed:
             raise InputError("this drafter is closed")
+
+    def _settle(self) -> None:
+        """Buffers belong to the stream that made them, which need not be the one that decodes."""
+        if self._on_cuda:
+            torch.cuda.current_stream(self.device).synchronize()
 
     def _upload_costs(self, cost: CostCurve, capturing: bool) -> None:
         if not isinstance(cost, CostCurve):

@@ -19,6 +19,7 @@ from draftgram.kernels.checks import (
 )
 from draftgram.kernels.drafter_state import REQUEST
 from draftgram.kernels.errors import InputError
+from draftgram.kernels.runtime.device import is_capturing
 from draftgram.kernels.runtime.staging import Staging
 from draftgram.kernels.status import Status
 
@@ -100,6 +101,8 @@ class Slots:
         slot = self._check_slot(slot)
         if not self._in_use[slot]:
             raise InputError(f"slot {slot} is not in use")
+        if is_capturing(self.status.device):
+            raise InputError("finish_request cannot be captured: every replay would free the slot")
         self._in_use[slot] = False
         self.status[slot : slot + 1].fill_(Status.BAD_SLOT)
 

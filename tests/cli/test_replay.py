@@ -188,6 +188,7 @@ def test_a_bad_trace_is_named_with_its_line(capsys, line, cause):
         ("--device tpu", "device must be"),
         ("--plot gains.txt", "--plot must end in"),
         ("--plot absent/gains.png", "does not exist"),
+        ("--plot gains.png --budget 2", "does not go with --budget"),
         ("--tokenizer damaged", "cannot load the tokenizer damaged"),
     ],
 )

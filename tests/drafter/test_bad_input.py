@@ -90,6 +90,7 @@ def test_bad_step_arguments_are_named(drafter):
         "tokens must have shape": lambda: drafter.commit(slots, slots, slots),
         "tokens must have dtype": lambda: drafter.commit(slots, tokens.short(), slots),
         "counts must have shape": lambda: drafter.commit(slots, tokens, tokens[0]),
+        "guesses must have shape": lambda: drafter.recycle(out, tokens),
         "token_buffer": lambda: drafter.commit(slots, None, slots),
         "needs a drafter with": lambda: drafter.attach_request(0, 1),
         "slot 1 is not in use": lambda: drafter.finish_request(1),

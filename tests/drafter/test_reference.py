@@ -9,7 +9,7 @@ from draftgram.corpus.history import namespace_salt
 from draftgram.corpus.table import Counter
 from tests.drafter.tools import VOCAB, commit, ints, natural_text, propose, small_drafter
 from tests.reference import drafter as reference
-from tests.reference.history import History
+from tests.reference.history import History, recycle
 from tests.reference.predictor import Hint, Prediction, Query
 from tests.reference.sources import Corpus
 
@@ -125,6 +125,28 @@ def test_counts_too_large_for_their_fields_equal_the_reference(device):
     twin.add_request(0, [1] * 300)
     twin.check_commit({0: [1, 1, 1, 1, 1, 1, 1, 2] * 300})
     twin.check_propose([0])
+
+
+def test_recycled_guesses_equal_the_reference(device):
+    rng = np.random.default_rng(7)
+    twin = Twin(device, max_nodes=32)
+    twin.add_request(0, natural_text(rng, 60, alphabet=4))
+    twin.add_request(1, [2], namespace="other")
+    twin.add_request(2, [3, 1], history=False)
+    contexts = [list(query.context) for query in twin.queries.values()]
+    tree = twin.drafter.propose(ints(twin.drafter, [0, 1, 2]))
+    committed = [[*tree.tokens[row, 1:2].tolist(), 1] for row in range(3)]
+    twin.check_commit(dict(enumerate(committed)))
+    guesses = rng.integers(-1, 4, size=(3, 32, 5))
+    twin.drafter.recycle(tree, ints(twin.drafter, guesses))
+    for row in (0, 1):
+        paths = [[]]
+        for node in range(1, tree.sizes[row]):
+            paths.append([*paths[tree.parents[row, node]], tree.tokens[row, node].item()])
+        salt, top = twin.queries[row].salt, guesses[row, : len(paths)].tolist()
+        recycle(twin.history, salt, contexts[row], committed[row], paths, top)
+    sets = twin.state.history_sets.cpu().numpy().view(np.uint32)
+    assert np.array_equal(sets, twin.history.words())
 
 
 def test_hints_equal_the_reference(device):

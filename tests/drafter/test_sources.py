@@ -176,3 +176,27 @@ def test_an_engines_own_buffer_drafts_like_a_copy(device):
     assert reading.row_status.tolist() == [dg.Status.BAD_TREE]
     assert propose(reading, [1]) == propose(copying, [1])
     assert reading.memory_bytes < copying.memory_bytes
+
+
+def test_an_engines_buffer_gives_the_root_beyond_max_context(device):
+    buffer = torch.arange(40, dtype=torch.int32, device=device).view(4, 10)
+    drafter = small_drafter(device, max_context=6, token_buffer=buffer)
+    drafter.attach_request(1, 5)
+    for root, status in [(16, "CONTEXT_FULL"), (18, "CONTEXT_FULL"), (18, "BAD_TREE")]:
+        drafter.commit(ints(drafter, [1]), None, ints(drafter, [2]))
+        assert drafter.row_status.tolist() == [dg.Status[status]]
+        assert propose(drafter, [1]) == [[(root, -1, 1.0)]]
+
+
+def test_a_guess_at_a_rejected_node_is_drafted_when_its_path_comes_true(device):
+    drafter = small_drafter(device, max_nodes=2)
+    for slot, namespace in enumerate(["", "other"]):
+        drafter.add_request(slot, TEXT + TEXT[:20], namespace=namespace)
+    tree = drafter.propose(ints(drafter, [0]))
+    novel = unique_text(62)[60:]
+    logits = torch.eye(VOCAB, device=device)[novel][None]
+    commit(drafter, {0: novel[:1]})
+    drafter.recycle(tree, dg.top_tokens(logits, 1))
+    for slot, namespace in enumerate(["", "other"]):
+        drafter.add_request(slot, TEXT[:21], namespace=namespace)
+    assert [novel[1] in drafted(drafter, slot) for slot in (0, 1)] == [True, False]

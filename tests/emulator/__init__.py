@@ -22,7 +22,7 @@ SANITIZERS = tuple(SANITIZER_FLAGS)
 
 # These kernels share out their work over however many blocks there are, and their launchers ask
 # for one on a CPU. Several are needed to show what a GPU does.
-SHARING_BLOCKS = {"adapt": 4, "remember": 4}
+SHARING_BLOCKS = {"adapt": 4, "remember": 4, "recycle": 4}
 
 
 class Launch(NamedTuple):

@@ -127,6 +127,18 @@ def an_engines_token_buffer(device):
     yield run.propose([1, 3])
 
 
+def recycled_guesses(device):
+    run = Run(device, max_nodes=24)
+    for slot in range(3):
+        run.drafter.add_request(slot, run.text(1 + 9 * slot, alphabet=5))
+    slots = [2, -1, 0, 1]
+    tree = run.drafter.propose(run.tensor(slots))
+    tree.parents[3, 2:5] = run.tensor([9, -7, 2**30])
+    yield run.commit(slots, [run.text(3, alphabet=5) for _ in slots])
+    run.drafter.recycle(tree, run.tensor(run.rng.integers(-1, 7, size=(4, 24, 3))))
+    yield run.propose(slots, width=4)
+
+
 def grammar_feed(device):
     def tensor(values):
         return torch.tensor(values, dtype=torch.int32, device=device)
@@ -148,5 +160,6 @@ SCENARIOS = [
     bad_rows,
     history_overflow,
     an_engines_token_buffer,
+    recycled_guesses,
     grammar_feed,
 ]

@@ -49,3 +49,12 @@ class History:
     def words(self):
         rows = (self.sets[index] for index in range(self.set_count))
         return [[way[0] for way in row] + [way[1] | way[2] << 20 for way in row] for row in rows]
+
+
+def recycle(history, salt, context, committed, paths, guesses):
+    """`paths` has each node's tokens below the root, and `guesses` each node's top tokens."""
+    for path, top in zip(paths, guesses, strict=True):
+        for rank, token in reversed(list(enumerate(top))):
+            if token >= 0 and [*path, token] != committed[: len(path) + 1]:
+                for order in (1, 2) if rank else (1, 2, 3, 4):
+                    history.count(salt, context + path, order, token)

@@ -61,6 +61,8 @@ def _run(args: argparse.Namespace) -> int:
     check_int("--batch", args.batch, 1, MAX_REQUESTS)
     if args.budget is not None and not 1 <= args.budget <= args.nodes:
         raise InputError(f"--budget must be from 1 to --nodes ({args.nodes}), not {args.budget}")
+    if args.plot and args.budget is not None:
+        raise InputError("--plot compares tree sizes, so it does not go with --budget")
     figure = args.plot and plot.new_figure(args.plot)
     for path in (args.trace, *args.corpus):
         path.stat()

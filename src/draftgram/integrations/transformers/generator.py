@@ -18,6 +18,7 @@ from draftgram.integrations.transformers.step_costs import StepCosts
 from draftgram.kernels.checks import TokenIds, check_int, token_array
 from draftgram.kernels.errors import InputError
 from draftgram.kernels.limits import MAX_REQUESTS
+from draftgram.kernels.recycle import MAX_GUESSES
 from draftgram.kernels.runtime.device import resolve_device
 from draftgram.sampler.params import SamplingParams
 from draftgram.sampler.sampler import Sampler
@@ -41,6 +42,7 @@ class Generator:
         max_context: Bounds prompt plus output. By default the model's positions, up to 131,072.
         max_nodes: The widest tree. Each step takes the width that gives most tokens a second.
         cost: The cost of a forward pass, to use instead of the timings of earlier steps.
+        recycle: Also draft from this many of the model's top tokens at every node, up to 8.
         drafter_options: Passed to `Drafter`, such as `history_bytes` or `max_corpus_tokens`.
     """
 
@@ -53,6 +55,7 @@ class Generator:
         max_context: int | None = None,
         max_nodes: int = 32,
         cost: CostCurve | None = None,
+        recycle: int = 0,
         **drafter_options: Any,
     ) -> None:
         support.check_model(model)
@@ -68,6 +71,7 @@ class Generator:
             max_context = min(positions or _DEFAULT_MAX_CONTEXT, _DEFAULT_MAX_CONTEXT)
         self._max_context = check_int("max_context", max_context, 2, positions or 2**31 - 1)
         self._cost = StepCosts(device.type) if cost is None else cost
+        self._recycle = check_int("recycle", recycle, 0, MAX_GUESSES)
         self._busy = False
 
         self.fallback_reason = support.tree_obstacle(self._forward)
@@ -126,6 +130,7 @@ class Generator:
             drafter=self.drafter if draft and not self.fallback_reason else None,
             cost=self._cost,
             corpora=corpora,
+            recycle=self._recycle,
             max_batch=self._max_batch,
             tree_limit=0 if self.fallback_reason else support.tree_limit(self._forward.config),
         )

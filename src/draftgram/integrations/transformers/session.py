@@ -18,6 +18,7 @@ from draftgram.integrations.transformers.results import Update
 from draftgram.integrations.transformers.step_costs import StepCosts
 from draftgram.integrations.transformers.tree_batch import TreeBatch
 from draftgram.kernels.sample_output import SampleOutput
+from draftgram.kernels.sample_top import top_tokens
 from draftgram.kernels.status import Status
 from draftgram.kernels.tree import DraftTree
 from draftgram.sampler.sampler import Sampler
@@ -31,6 +32,7 @@ class Session:
     """None decodes without drafts."""
     cost: CostCurve | StepCosts
     corpora: Sequence[str] | None
+    recycle: int
     max_batch: int
     tree_limit: int
     """A request with a longer context goes on alone, in the fallback. With 0, all do."""
@@ -100,8 +102,11 @@ class Session:
         tree = self._tree(live, slots, self.tree_limit - max(batch.lengths), draining)
         started = time.perf_counter()
         self.sampler.prepare(slots, tree)
-        out = self.sampler.verify(slots, tree, batch.step(tree))
+        logits = batch.step(tree)
+        out = self.sampler.verify(slots, tree, logits)
         updates = self._commit(live, slots, out)
+        if self.drafter is not None and self.recycle:
+            self.drafter.recycle(tree, top_tokens(logits, self.recycle))
         paths = zip(out.nodes.tolist(), updates, strict=True)
         batch.keep([nodes[: len(update.tokens)] for nodes, update in paths])
         if isinstance(self.cost, StepCosts):
