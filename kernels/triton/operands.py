@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Passes callers' tensors as plain addresses, so that no dtype, stride or alignment recompiles."""
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Attention masks, positions and links of draft trees, in Triton.
 
 Each kernel compiles once: sizes, strides and the width of the input integers are run-time values.

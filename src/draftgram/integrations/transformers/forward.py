@@ -44,7 +44,7 @@ class Forward:
         linears = [] if torch.is_autocast_enabled("cpu") else self._linears
         # torch prefers cuDNN's attention on an H100. It builds a plan for each new shape, which
         # takes longer than a forward pass, and every step has a new length.
-        cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+        cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
         try:
             torch.backends.cuda.enable_cudnn_sdp(False)
             for attributes, forward in linears:
