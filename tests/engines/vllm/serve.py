@@ -13,6 +13,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from vllm import _cpu_ops
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.platforms.cpu import CpuPlatform
+from vllm.utils import cpu_resource_utils
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu import structured_outputs
 from vllm.v1.worker.gpu.sample import gumbel, logprob, penalties
@@ -75,6 +76,7 @@ _cpu_ops.cpu_attn_reshape_and_cache = reshape_and_cache
 _cpu_ops.cpu_attention_with_kv_cache = paged_attention
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **shapes: None
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+cpu_resource_utils.get_worker_memory_nodes = lambda assigned: [0]  # Engines share a NUMA node.
 topk_topp_sampler.HAS_TRITON = False  # The interpreter cannot run that kernel.
 JitWarmupRegistry.warmup = lambda registry: None  # It only compiles.
 InterpreterBuilder.create_splat = splat

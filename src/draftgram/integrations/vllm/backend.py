@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import uuid
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, TypeAlias
 
 from draftgram.corpus.loader import RootedPath
@@ -55,7 +55,7 @@ class EngineBackend:
             copies = [report["corpora"].get(name) for report in reports]
             if all(copies):
                 use = {key: sum(copy[key] for copy in copies) for key in ("offered", "accepted")}
-                corpora[name] = replace(CorpusInfo(**first), **use)
+                corpora[name] = CorpusInfo(**first | use)
         free_tokens = min(report["free_tokens"] for report in reports)
         return CorpusReport(corpora, reports[0]["max_tokens"], free_tokens)
 

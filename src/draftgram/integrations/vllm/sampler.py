@@ -60,7 +60,7 @@ def _hook_model_state() -> None:
 class _Sampler(Sampler):  # type: ignore[misc]
     def __init__(self, stock: Any) -> None:
         # The runner reads and updates the stock sampler's states, so they carry over.
-        vars(self).update(vars(stock))
+        self.__dict__.update(vars(stock))
         states = stock.req_states
         self.verifier = Verifier(
             states.vocab_size, states.max_num_reqs, stock.num_speculative_tokens, states.device
