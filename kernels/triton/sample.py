@@ -17,8 +17,12 @@ from draftgram.kernels.triton.sample_scan import SCAN_BLOCKS, scan_logits
 from draftgram.kernels.triton.sample_tiles import JOB_WORDS
 from draftgram.kernels.triton.sample_tree import plan_jobs, walk_trees
 
-PICK_BLOCKS = (1024, 2048, 4096)
-"""The blocks that a program holds in registers: the only specialisation, fixed by vocabulary."""
+PICK_BLOCKS = (1024, 4096)
+"""The blocks that a program holds in registers: the only specialisation, fixed by vocabulary.
+
+There is no 2048: ptxas would spill to fit it into 128 registers, and with more registers it runs
+one program a multiprocessor, as 4096 does.
+"""
 
 
 class TritonSampling:
