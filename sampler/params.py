@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -77,6 +77,8 @@ class SamplingParams:
                 self._set(name, check_int(name, getattr(self, name), low, high))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens ({self.min_tokens}) is above max_tokens")
+        if isinstance(self.stop_token_ids, Set):  # as servers keep them
+            self._set("stop_token_ids", list(self.stop_token_ids))
         for name in ("stop_token_ids", "grammar_after"):
             ids = getattr(self, name)
             self._set(name, () if ids is None else tuple(token_array(name, ids).tolist()))

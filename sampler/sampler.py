@@ -297,6 +297,8 @@ class Sampler:
             params = replace(params, stop_token_ids=vocabulary.stop_token_ids)
         if not self._in_vocabulary("stop_token_ids", params.stop_token_ids):
             raise InputError("stop_token_ids is empty, and the tokenizer has no end token")
+        if min(params.stop_token_ids) >= self._rows.token_count:
+            raise InputError("stop_token_ids holds no id of the tokenizer: the grammar cannot end")
         return params
 
     def _in_vocabulary(self, name: str, ids: Sequence[int]) -> Sequence[int]:

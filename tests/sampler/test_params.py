@@ -54,3 +54,7 @@ def test_values_are_normalised_and_copied():
     assert dataclasses.replace(params) == params
     with pytest.raises(dataclasses.FrozenInstanceError):
         params.top_k = 1
+
+
+def test_stop_ids_may_be_a_set():
+    assert sorted(dg.SamplingParams(stop_token_ids={7, 2}).stop_token_ids) == [2, 7]

@@ -179,6 +179,7 @@ def test_a_bad_request_names_the_field_and_leaves_the_slot_as_it_was(way):
     sampler.add_request(0, d.PROMPT, good)
     for field, options, prompt, output in [
         ("stop_token_ids", {"stop_token_ids": [d.VOCAB]}, d.PROMPT, []),
+        ("stop_token_ids", {"stop_token_ids": [d.VOCAB - 1]}, d.PROMPT, []),
         ("grammar_after", {"grammar_after": [d.VOCAB]}, d.PROMPT, []),
         ("logit_bias", {"logit_bias": {d.VOCAB: 1}}, d.PROMPT, []),
         ("prompt_ids", {}, [], []),
