@@ -54,9 +54,9 @@ class HostSampling:
         args, raw, tree = self._kernel.args, self._kernel.args.raw, step.tree
         args.set_indices("slots", step.slots)
         args.set_indices("row_offsets", step.row_offsets)
-        args.set_indices("tokens", tree and tree.tokens)
-        args.set_indices("parents", tree and tree.parents)
-        args.set_indices("sizes", tree and tree.sizes)
+        args.set_indices("tokens", tree.tokens if tree else None)
+        args.set_indices("parents", tree.parents if tree else None)
+        args.set_indices("sizes", tree.sizes if tree else None)
         # By address alone, so that the caller's logits are not kept alive after the step.
         raw.logits = step.logits.data_ptr()
         raw.kind = LOGIT_KINDS[step.logits.dtype]

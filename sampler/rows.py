@@ -155,8 +155,10 @@ class RowSampler:
             for nodes in (1, self.max_nodes)
         ]
         self._backend: _Backend | None = self._load_backend(use_triton)
-        parts = (records, marks, self._marked_ids, self._mark_values, self._staging, self._backend)
-        self.memory_bytes: int = sum(part.nbytes for part in (*parts, *self._outputs))
+        tensors = (records, marks, self._marked_ids, self._mark_values)
+        self.memory_bytes: int = self._staging.nbytes + self._backend.nbytes
+        self.memory_bytes += sum(tensor.nbytes for tensor in tensors)
+        self.memory_bytes += sum(outputs.nbytes for outputs in self._outputs)
 
     def add_request(
         self, slot: int, prompt_ids: TokenIds, params: SamplingParams, output_ids: TokenIds = ()

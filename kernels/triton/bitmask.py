@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Applies token bitmasks in place, in Triton. One compilation serves every dtype and layout."""
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Chooses each job's token from the scan's summary, and reads again only the blocks that matter.
 
 csrc/sample_pick.h takes the same steps with the same noise.

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """One row of logits as a request sees it, computed a tile of blocks at a time and never stored.
 
 A job is one node of one batch row: the words below, then the tokens on the path to the node.
