@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -54,6 +55,16 @@ def check_tensor(
             return tensor
     wanted = ", ".join("*" if size is None else str(size) for size in shape)
     raise InputError(f"{name} must have shape [{wanted}], not {list(actual)}")
+
+
+def check_memory(sizes: str, nbytes: int, device: torch.device) -> None:
+    """Refuses sizes that are each in range, but together exceed all of the device's memory."""
+    if device.type == "cuda":
+        capacity = int(torch.cuda.get_device_properties(device).total_memory)
+    else:
+        capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if nbytes > capacity:
+        raise InputError(f"{sizes} take {nbytes:,} bytes, but {device} has {capacity:,} in all")
 
 
 def token_array(name: str, ids: TokenIds) -> NDArray[np.int64]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import torch
@@ -12,16 +11,6 @@ from draftgram.kernels.errors import InputError
 from draftgram.kernels.sample_output import SampleOutput, field_layouts
 from draftgram.kernels.sample_state import LOGIT_DTYPES, Masks, SampleState
 from draftgram.kernels.tree import DraftTree
-
-
-def check_memory(sizes: str, nbytes: int, device: torch.device) -> None:
-    """Refuses sizes that are each in range, but together exceed all of the device's memory."""
-    if device.type == "cuda":
-        capacity = int(torch.cuda.get_device_properties(device).total_memory)
-    else:
-        capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if nbytes > capacity:
-        raise InputError(f"{sizes} take {nbytes:,} bytes, but {device} has {capacity:,} in all")
 
 
 def kernel_device(logits: Any) -> torch.device:

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from draftgram.kernels.checks import TokenIds, check_int
+from draftgram.kernels.checks import TokenIds, check_int, check_memory
 from draftgram.kernels.errors import InputError
 from draftgram.kernels.limits import MAX_NODES, MAX_REQUESTS
 from draftgram.kernels.runtime.device import resolve_device
 from draftgram.kernels.runtime.nvtx import traced
 from draftgram.kernels.runtime.staging import Staging
-from draftgram.kernels.sample_checks import check_batch, check_masks, check_memory, fit_output
+from draftgram.kernels.sample_checks import check_batch, check_masks, fit_output
 from draftgram.kernels.sample_host import HostSampling
 from draftgram.kernels.sample_output import (
     DEFAULT_MAX_LOGPROBS,

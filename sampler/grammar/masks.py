@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from draftgram.kernels.checks import check_memory
 from draftgram.kernels.errors import InputError
 from draftgram.kernels.grammar_feed import ROOT_ONLY, GrammarFeed, Record
 from draftgram.kernels.hints import GrammarHints
-from draftgram.kernels.sample_checks import check_memory
 from draftgram.kernels.sample_output import SampleOutput
 from draftgram.kernels.sample_state import FREE, MISSING, Masks
 from draftgram.kernels.tree import DraftTree

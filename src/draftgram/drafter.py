@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from draftgram.corpus.history import MAX_HISTORY_BYTES, MIN_HISTORY_BYTES, Histo
 from draftgram.corpus.store import CorpusStore
 from draftgram.corpus.table import CorpusTable
 from draftgram.cost import CostCurve
-from draftgram.kernels.checks import TokenIds, check_int
+from draftgram.kernels.checks import TokenIds, check_int, check_memory
 from draftgram.kernels.commit import SOURCES, Committer
 from draftgram.kernels.drafter_state import MAX_CONTEXT, DrafterState
 from draftgram.kernels.errors import InputError
@@ -78,11 +77,9 @@ class Drafter:
         self.device = device = resolve_device(device)
 
         context_bytes = 4 * self.max_requests * self.max_context if token_buffer is None else 0
-        if context_bytes + history_bytes > (capacity := _total_memory(device)):
-            raise InputError(
-                f"max_requests x max_context takes {context_bytes:,} bytes and history_bytes is "
-                f"{history_bytes:,}, but {device} has {capacity:,} in all"
-            )
+        check_memory(
+            "max_requests x max_context, and history_bytes,", context_bytes + history_bytes, device
+        )
 
         # Buffers made in inference mode could not be written outside it.
         with torch.inference_mode(False):
@@ -308,9 +305,3 @@ class Drafter:
 def _salt(namespace: str, history: bool) -> int:
     salt = namespace_salt(namespace)
     return salt if history else 0
-
-
-def _total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
