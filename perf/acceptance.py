@@ -17,7 +17,7 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import draftgram as dg
-from draftgram.cli.tokenizer import load_tokenizer
+from draftgram.cli.inputs import load_tokenizer
 from draftgram.replay.grammar import HINT_MODES, GrammarGuide
 from draftgram.replay.run import Tally, replay
 from draftgram.replay.trace import Conversation, encode_conversations, read_trace

@@ -19,7 +19,7 @@ import torch
 from tqdm import trange
 
 import draftgram as dg
-from draftgram.cli.tokenizer import load_tokenizer
+from draftgram.cli.inputs import load_tokenizer
 from draftgram.kernels.drafter_state import FEATURES, HIDDEN, WEIGHT_BITS
 from draftgram.replay.grammar import GrammarGuide
 from draftgram.replay.run import replay

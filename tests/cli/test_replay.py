@@ -10,8 +10,8 @@ from matplotlib.image import imread
 
 import draftgram as dg
 from draftgram.cli import replay
+from draftgram.cli.inputs import load_tokenizer
 from draftgram.cli.main import main
-from draftgram.cli.tokenizer import load_tokenizer
 from tests.conftest import MODEL
 
 # Twelve tokens each, all different.

@@ -72,7 +72,9 @@ def features(query, path, history, history_levels, hint):
     best, totals = max(own, default=None), np.sum([o.classes for o in own], axis=0)
     recent = Recent(context, query.prompt_length, query.vocab_size)
     seen = [history.successors(query.salt, text[-18:], order) for order in ORDERS[:history_levels]]
-    matched = max((level + 1 for level, found in enumerate(seen) if found and query.salt), default=0)
+    matched = max(
+        (level + 1 for level, found in enumerate(seen) if found and query.salt), default=0
+    )
     levels = range(matched - 1, max(matched - 5, -1), -1)
     pool = Pool(query.corpora, text[-16:])
 
@@ -86,7 +88,9 @@ def features(query, path, history, history_levels, hint):
             standing = (length < best.length) + (max(mine) < best)
             yield row("match", length_bucket(length), standing, log_bucket(agreeing - length, 5))
             in_prompt = len(text) + closeness < query.prompt_length
-            yield row("distance", (length >= 2) + (length >= 4), in_prompt, log_bucket(-closeness, 15))
+            yield row(
+                "distance", (length >= 2) + (length >= 4), in_prompt, log_bucket(-closeness, 15)
+            )
             for kind, count in enumerate(np.sum([o.classes for o in mine], axis=0).tolist()):
                 yield row("occurrences", kind, share_code(count, totals[kind]))
         for level in levels:
@@ -94,7 +98,9 @@ def features(query, path, history, history_levels, hint):
             yield row("history", level, next(iter(seen[level]), None) == token, code)
         if any(token in counts for counts in pool.counts.values()):
             for level in pool.levels:
-                yield row("corpus", level, share_code(pool.counts[level][token], pool.totals[level]))
+                yield row(
+                    "corpus", level, share_code(pool.counts[level][token], pool.totals[level])
+                )
         if token == hint.forced:
             yield row("forced", 0)
 
@@ -103,7 +109,9 @@ def features(query, path, history, history_levels, hint):
         yield row("longest match", *longest)
         for level in levels:
             size = (log_bucket(sum(seen[level].values()), 14) + 1) // 2
-            yield row("history shape", level == levels[0], level, log_bucket(len(seen[level]), 5), size)
+            yield row(
+                "history shape", level == levels[0], level, log_bucket(len(seen[level]), 5), size
+            )
         yield row("history depth", matched)
         if pool.levels:
             size = (log_bucket(pool.totals[pool.depth], 14) + 1) // 2
@@ -129,8 +137,14 @@ def odds(hidden, forced):
 
 class Prediction:
     def __init__(self, weights, query, path, history, history_levels, hint):
-        self.position, self.rows, self.matched = features(query, path, history, history_levels, hint)
-        self.hidden = {t: weights[self.position + rows].sum(axis=0) for t, rows in self.rows.items()}
+        self.position, self.rows, self.matched = features(
+            query, path, history, history_levels, hint
+        )
+        self.hidden = {
+            t: weights[self.position + rows].sum(axis=0) for t, rows in self.rows.items()
+        }
         allowed = self.rows if hint.allowed is None else hint.allowed
-        self.odds = {t: odds(hidden, t == hint.forced) for t, hidden in self.hidden.items() if t in allowed}
+        self.odds = {
+            t: odds(hidden, t == hint.forced) for t, hidden in self.hidden.items() if t in allowed
+        }
         self.to_prob = f32(1) / f32(sum(self.odds.values()) + 2**18)

@@ -51,7 +51,9 @@ def own_occurrences(context, path, vocab_size):
         flags = agreement(context, end, text)
         if any(classes(flags)) and context[end] < vocab_size:
             closeness = end - len(context) - len(path)
-            yield Occurrence(run_length(flags), sum(flags[:16]), closeness, classes(flags), context[end])
+            yield Occurrence(
+                run_length(flags), sum(flags[:16]), closeness, classes(flags), context[end]
+            )
 
 
 class Recent:
@@ -79,7 +81,9 @@ class Corpus:
         for document in documents:
             for end, token in enumerate(document):
                 for order in (order for order in ORDERS if order <= end and token < vocab_size):
-                    self._counts.setdefault(tuple(document[end - order : end]), Counter())[token] += 1
+                    self._counts.setdefault(tuple(document[end - order : end]), Counter())[
+                        token
+                    ] += 1
 
     @property
     def hit_rate(self):

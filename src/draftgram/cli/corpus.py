@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from draftgram.cli.tokenizer import load_tokenizer
+from draftgram.cli.inputs import load_tokenizer
 from draftgram.kernels.errors import CorpusError, InputError
 from draftgram.kernels.limits import MAX_VOCAB
 

@@ -10,12 +10,12 @@ import sys
 import time
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from draftgram.cli.grammar_options import add_grammar_options, grammar_spec
+from draftgram.cli.inputs import add_corpus_option, load_corpora
 from draftgram.kernels.checks import check_int
 from draftgram.kernels.errors import DraftgramError, InputError
 from draftgram.kernels.limits import MAX_NODES
@@ -65,14 +65,7 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
     template("--raw", action="store_true", help="continue PROMPT, without the chat template")
 
     add = parser.add_argument_group("drafting").add_argument
-    add(
-        "--corpus",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="FILE",
-        help="also draft from this corpus file or index; may be repeated",
-    )
+    add_corpus_option(add)
     add("--nodes", type=int, default=32, metavar="N", help="the widest tree (default: 32)")
     add("--no-draft", action="store_true", help="decode one token a step")
 
@@ -111,8 +104,7 @@ def _run(args: argparse.Namespace) -> int:
             params = dataclasses.replace(params, grammar=grammar)
             if grammar.unenforced:
                 _note(f"not enforced: {', '.join(grammar.unenforced)}")
-        for number, path in enumerate(args.corpus):
-            generator.drafter.corpora.add(f"corpus-{number + 1}", path)
+        load_corpora(generator.drafter, args.corpus)
         started = time.perf_counter()
         completion = _show(generator.stream([prompt], params, draft=not args.no_draft))
         _report(completion, time.perf_counter() - started)

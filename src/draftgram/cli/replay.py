@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from draftgram import Drafter, Sampler
-from draftgram.cli.tokenizer import load_tokenizer
+from draftgram.cli.inputs import add_corpus_option, load_corpora, load_tokenizer
 from draftgram.kernels.checks import check_int
 from draftgram.kernels.errors import InputError
 from draftgram.kernels.limits import MAX_NODES, MAX_REQUESTS
@@ -33,14 +33,7 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
         help='JSON Lines: {"turns": [{"prompt": "...", "response": "..."}], "schema": {...}}',
     )
     add("--tokenizer", required=True, metavar="NAME", help="a Hugging Face name, or a folder")
-    add(
-        "--corpus",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="FILE",
-        help="also draft from this corpus file or index; may be repeated",
-    )
+    add_corpus_option(add)
     add("--nodes", type=int, default=16, metavar="N", help="tree size, root included (default: 16)")
     add("--chain", action="store_true", help="draft chains instead of trees")
     add("--batch", type=int, default=8, metavar="B", help="conversations in flight (default: 8)")
@@ -107,8 +100,7 @@ def _measure(
                 tokenizer=tokenizer,
             )
         )
-        for number, path in enumerate(args.corpus, 1):
-            drafter.corpora.add(f"corpus-{number}", path)
+        load_corpora(drafter, args.corpus)
         guide = None
         if args.grammar or args.hints:
             sampler = Sampler(vocab_size, args.batch, nodes, tokenizer, drafter.device)
