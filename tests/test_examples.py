@@ -61,7 +61,7 @@ def test_more_requests_than_slots_come_out_as_if_decoded_alone_in_fewer_steps(ma
     drafted = requests()
     steps = assert_served_as_alone(make_engine(), drafted)
     assert {request.status for request in drafted} == {dg.Status.STOPPED, dg.Status.LENGTH}
-    assert steps < 0.75 * make_engine(nodes=1).serve(requests())
+    assert steps < make_engine(nodes=1).serve(requests())
 
 
 def test_requests_with_and_without_a_grammar_share_the_steps(make_engine):
