@@ -15,6 +15,7 @@ ON = {"DRAFTGRAM_SGLANG": "1"}
 FLAGS = {
     "device": "cuda",
     "enable_watermark": False,
+    "grammar_backend": "xgrammar",
     "pp_size": 1,
     "speculative_accept_threshold_acc": 1.0,
     "speculative_accept_threshold_single": 1.0,
@@ -79,6 +80,7 @@ def test_a_bad_variable_is_named(name, value):
     [
         ("device", "xpu"),
         ("enable_watermark", True),
+        ("grammar_backend", "outlines"),
         ("pp_size", 2),
         ("speculative_accept_threshold_acc", 0.5),
         ("speculative_algorithm", None),

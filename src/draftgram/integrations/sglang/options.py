@@ -71,6 +71,8 @@ def check_flags(flags: Any, options: Options) -> None:
         raise InputError(f"--device must be cuda or cpu, not {flags.device}")
     if flags.pp_size != 1:
         raise InputError(f"--pp-size must be 1, not {flags.pp_size}")
+    if flags.grammar_backend == "outlines":
+        raise InputError("--grammar-backend outlines cannot take back a rejected draft")
     check_int("--speculative-num-draft-tokens", flags.speculative_num_draft_tokens, 1, MAX_NODES)
     history_bytes("--speculative-ngram-capacity", flags.speculative_ngram_capacity)
     check_int(

@@ -17,6 +17,7 @@ from draftgram.sampler.params import SamplingParams
 from draftgram.sampler.sampler import Sampler
 
 _ANY_PROMPT = (0,)
+_MAX_TEMPERATURE = 1e30
 
 
 class Verifier:
@@ -37,13 +38,14 @@ class Verifier:
 
     def admit(self, slot: int, asked: Any, generated: int) -> None:
         """`asked` is SGLang's sampling parameters. Of the tokens, only their number matters."""
+        # SGLang lets in a top-k of 40.0, booleans and any temperature. An error here would end it.
         params = SamplingParams(
             # That is how SGLang marks a greedy request.
-            temperature=0 if asked.top_k == 1 else asked.temperature,
-            top_k=asked.top_k,
-            top_p=1 if self._has_both_filters(asked) else asked.top_p,
-            min_p=asked.min_p,
-            seed=asked.sampling_seed,
+            temperature=0 if asked.top_k == 1 else min(float(asked.temperature), _MAX_TEMPERATURE),
+            top_k=int(asked.top_k),
+            top_p=1 if self._has_both_filters(asked) else float(asked.top_p),
+            min_p=float(asked.min_p),
+            seed=None if asked.sampling_seed is None else int(asked.sampling_seed),
         )
         self._sampler.add_request(slot, _ANY_PROMPT, params, np.zeros(generated, np.int64))
 
@@ -76,7 +78,7 @@ class Verifier:
             return logits
         temperatures = info.temperatures.view(-1, 1, 1)
         top_ks, top_ps = info.top_ks.view(-1, 1, 1), info.top_ps.view(-1, 1, 1)
-        best = logits.topk(most).values
+        best = logits.topk(int(most)).values
         probs = (best / temperatures - (logits / temperatures).logsumexp(-1, keepdim=True)).exp()
         is_cut = probs.cumsum(-1) - probs >= top_ps
         is_cut[..., 0] = False
