@@ -31,10 +31,11 @@ class Runner:
         )
         self.chains = Chains(states, read_options({"history_bytes": 1 << 20} | options))
 
-    def add(self, slot, prompt, output=(), *, salt="", **extra_args):
+    def add(self, slot, prompt, output=(), *, salt="", lora=None, **extra_args):
         request = SimpleNamespace(
             prefill_token_ids=[*prompt, *output],
             prompt_len=len(prompt),
+            lora_request=lora and SimpleNamespace(lora_name=lora, lora_path="adapters"),
             sampling_params=SimpleNamespace(extra_args=extra_args or None),
         )
         if salt is not None:
@@ -144,6 +145,13 @@ def test_history_is_shared_only_under_one_known_salt(device, options, writer, re
     runner = Runner(device, **options)
     runner.generate(0, [3], TEXT, salt=writer)
     assert runner.continues_text(salt=reader) == is_shared
+
+
+@pytest.mark.parametrize(("reader", "is_shared"), [("a", True), ("b", False), (None, False)])
+def test_history_is_shared_only_under_one_lora_adapter(device, reader, is_shared):
+    runner = Runner(device)
+    runner.generate(0, [3], TEXT, lora="a")
+    assert runner.continues_text(lora=reader) == is_shared
 
 
 def test_start_up_corpora_are_pinned_and_a_request_can_choose_among_them(device, tmp_path):

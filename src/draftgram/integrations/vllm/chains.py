@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -52,6 +53,10 @@ class Chains:
         """Also for a request that comes back. vLLM writes its tokens before the next step."""
         # A request that did not pass our hook might have had a salt, so it shares nothing.
         namespace = getattr(request, "draftgram_namespace", None)
+        if namespace is not None:
+            # What vLLM keeps apart in its prefix cache stays apart in the history.
+            lora = request.lora_request
+            namespace = json.dumps([namespace, lora and [lora.lora_name, lora.lora_path]])
         extra_args = getattr(request.sampling_params, "extra_args", None)
         self.drafter.attach_request(
             slot,
