@@ -219,6 +219,9 @@ struct HostBlock {
   }
 };
 
+// Waking a sleeping thread can take as long as running this many blocks, above all in a VM.
+constexpr int kBlocksWorthThreads = 32;
+
 // Blocks are spread over torch's threads, unless the kernel says that they share writes.
 template <class Shared, class Run>
 void run_blocks(int blocks, Run run) {
@@ -226,7 +229,7 @@ void run_blocks(int blocks, Run run) {
     Shared shared;
     run(HostBlock{index, blocks}, shared);
   };
-  if (Shared::kSpreadOverThreads && blocks > 1 && omp_get_max_threads() > 1) {
+  if (Shared::kSpreadOverThreads && blocks >= kBlocksWorthThreads && omp_get_max_threads() > 1) {
 #pragma omp parallel for schedule(dynamic)
     for (int index = 0; index < blocks; ++index) run_block(index);
   } else {

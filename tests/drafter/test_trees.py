@@ -126,8 +126,10 @@ def test_replicas_agree_to_the_bit_whatever_their_threads(device):
     try:
         for count in (1, 2):
             torch.set_num_threads(count)
-            drafter = small_drafter(device, max_requests=8, history_bytes=1 << 15)
-            tally = replay(drafter, list(conversations_unlike_any_language(8)), nodes_per_request=5)
+            drafter = small_drafter(device, max_requests=40, history_bytes=1 << 15)
+            tally = replay(
+                drafter, list(conversations_unlike_any_language(40)), nodes_per_request=5
+            )
             states.append(
                 (tally.predicted_tokens, drafter._state.weights.tolist(), drafter.stats())
             )
