@@ -13,6 +13,7 @@ BENCHMARKS += $(if $(call trace,schemas),schemas)
 
 drafting_options = $(TRACES:%=--traces %)
 acceptance_options = $(drafting_options)
+end_to_end_options = --rounds 2
 index_build_options = $(call trace,chat-corpus,--corpus)
 grammar_masks_options = $(call trace,json,--trace)
 schemas_options = $(call trace,schemas)
