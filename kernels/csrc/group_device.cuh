@@ -55,6 +55,7 @@ struct alignas(16) Vector {
     for (int j = 0; j < 16; ++j) result.units[j] = unit(j);
     return result;
   }
+  DG_FN int32_t operator[](int j) const { return units[j]; }
   DG_FN Vector operator+(const Vector& other) const {
     return of([&](int j) { return units[j] + other.units[j]; });
   }

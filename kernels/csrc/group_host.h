@@ -70,23 +70,47 @@ inline uint32_t equal_pairs16(const int32_t* a, const int32_t* b) {
 #endif
 }
 
+#if defined(__AVX512F__)
+constexpr int kRegisterBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kRegisterBytes = 32;
+#else
+constexpr int kRegisterBytes = 16;
+#endif
+
+// In parts of one register each: g++ keeps a wider vector in memory, and compares it unit by unit.
 struct Vector {
-  typedef int32_t Units __attribute__((vector_size(64), aligned(16)));
-  Units units;
+  typedef int32_t Part __attribute__((vector_size(kRegisterBytes), aligned(16)));
+  static constexpr int kUnits = kRegisterBytes / sizeof(int32_t), kParts = 16 / kUnits;
+  Part parts[kParts];
 
   template <class Unit>
   static Vector of(Unit unit) {
     Vector result;
-    for (int j = 0; j < 16; ++j) result.units[j] = unit(j);
+    for (int j = 0; j < 16; ++j) result.parts[j / kUnits][j % kUnits] = unit(j);
     return result;
   }
-  Vector operator+(const Vector& other) const { return {units + other.units}; }
-  Vector max(const Vector& other) const { return {units > other.units ? units : other.units}; }
+  int32_t operator[](int j) const { return parts[j / kUnits][j % kUnits]; }
+  Vector operator+(const Vector& other) const {
+    Vector result;
+    for (int i = 0; i < kParts; ++i) result.parts[i] = parts[i] + other.parts[i];
+    return result;
+  }
+  Vector max(const Vector& other) const {
+    Vector result;
+    for (int i = 0; i < kParts; ++i) {
+      result.parts[i] = parts[i] > other.parts[i] ? parts[i] : other.parts[i];
+    }
+    return result;
+  }
   int32_t alternating_sum() const {
-    typedef int32_t Quarter __attribute__((vector_size(16)));
-    Quarter quarters[4];
-    memcpy(quarters, &units, sizeof units);
-    const Quarter sum = (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
+    Part folded = parts[0];
+    for (int i = 1; i < kParts; ++i) folded += parts[i];
+    typedef int32_t Four __attribute__((vector_size(16)));
+    Four fours[kUnits / 4];
+    memcpy(fours, &folded, sizeof folded);
+    Four sum = fours[0];
+    for (int i = 1; i < kUnits / 4; ++i) sum += fours[i];
     return (sum[0] + sum[2]) - (sum[1] + sum[3]);
   }
 };
@@ -118,6 +142,16 @@ struct Warp {
       return _mm512_mask_cmpeq_epi32_mask(live, loaded, _mm512_set1_epi32(value));
     };
     return half(0) | half(16) << 16;
+#elif defined(__AVX2__)
+    const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+    uint32_t bits = 0;
+    for (int first = 0; first < count; first += 8) {
+      const __m256i live = _mm256_cmpgt_epi32(_mm256_set1_epi32(count - first), lanes);
+      const __m256i loaded = _mm256_maskload_epi32(values + first, live);
+      const __m256i equal = live & _mm256_cmpeq_epi32(loaded, _mm256_set1_epi32(value));
+      bits |= static_cast<uint32_t>(_mm256_movemask_ps(_mm256_castsi256_ps(equal))) << first;
+    }
+    return bits;
 #else
     return ballot(count, [&](int i) { return values[i] == value; });
 #endif

@@ -127,18 +127,16 @@ DG_FN void adapt_feature(const AdaptArgs& args, int feature) {
   const Hidden gradient = stored;
   int32_t largest = 0;
   for (int j = 0; j < kHidden; ++j) {
-    largest = greater(largest, greater(gradient.units[j], -gradient.units[j]));
+    largest = greater(largest, greater(gradient[j], -gradient[j]));
   }
   const float size = static_cast<float>(largest) / kGradientUnit;
   const float energy = args.energies[feature] + size * size;
   const float step = args.rate * ((1 << kWeightBits) / kGradientUnit) / sqrtf(energy);
-  Hidden row = weight_row(args.state.weights, feature);
-  for (int j = 0; j < kHidden; ++j) {
-    const int32_t moved =
-        row.units[j] + static_cast<int32_t>(step * static_cast<float>(gradient.units[j]));
-    row.units[j] = clamp(moved, -(16 << kWeightBits), 16 << kWeightBits);
-  }
-  reinterpret_cast<Hidden*>(args.state.weights)[feature] = row;
+  const Hidden row = weight_row(args.state.weights, feature);
+  reinterpret_cast<Hidden*>(args.state.weights)[feature] = Hidden::of([&](int j) {
+    const int32_t moved = row[j] + static_cast<int32_t>(step * static_cast<float>(gradient[j]));
+    return clamp(moved, -(16 << kWeightBits), 16 << kWeightBits);
+  });
   args.energies[feature] = lesser(energy, args.max_energy);
   stored = Hidden{};
 }

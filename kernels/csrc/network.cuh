@@ -25,7 +25,7 @@ DG_FN int32_t score_of(const Hidden& hidden) {
 // The score's derivative by each unit, times `error`.
 DG_FN Hidden gradient_of(const Hidden& hidden, int32_t error) {
   return Hidden::of(
-      [&](int j) { return (j == 0) | (hidden.units[j] > 0) ? (j % 2 ? -error : error) : 0; });
+      [&](int j) { return (j == 0) | (hidden[j] > 0) ? (j % 2 ? -error : error) : 0; });
 }
 
 DG_FN const Hidden& weight_row(const int32_t* weights, int feature) {
