@@ -62,9 +62,16 @@ void mask_row(const BitmaskArgs& args, int64_t row) {
     } else {
       for (int i = 0; first + i < whole; ++i) banning |= uint64_t(mask[first + i] != ~0u) << i;
     }
+    // Where bans are rare, most stand alone in their word, and a plain store reads no logits.
+    const bool rare = __builtin_popcountll(banning) <= 16;
     for (; banning; banning &= banning - 1) {
       const int64_t word = first + __builtin_ctzll(banning);
-      fill_word(logits + 32 * word, ~mask[word], fill);
+      const uint32_t banned = ~mask[word];
+      if (rare && !(banned & (banned - 1))) {
+        logits[32 * word + __builtin_ctz(banned)] = fill;
+      } else {
+        fill_word(logits + 32 * word, banned, fill);
+      }
     }
   }
   for (int64_t id = 32 * whole; id < covered; ++id) {

@@ -33,6 +33,19 @@ def masked(logits, words):
 
 @on_all_backends
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_masks_rare_bans_alone_and_in_pairs(backend, dtype):
+    banned = [0, 63, 100, 101, 2047, 2048, 4100, 4159]
+    allowed = np.ones(4160, bool)
+    allowed[banned] = False
+    mask = np.packbits(allowed, bitorder="little").view(np.int32)
+    logits = backend.logits(np.zeros((1, 4160)), dtype)
+    apply(backend, logits, backend.tensor(mask[None]))
+    assert logits[0].nonzero().flatten().tolist() == banned
+    assert logits[0, banned].eq(-torch.inf).all()
+
+
+@on_all_backends
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("width", "words"), [(1, 1), (111, 4), (989, 40), (8192, 256), (9001, 130)]
 )
