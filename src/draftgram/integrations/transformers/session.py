@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from draftgram.cost import CostCurve
+from draftgram.cost import CostCurve, widest_worth_drafting
 from draftgram.drafter import Drafter
 from draftgram.integrations.transformers.forward import Forward
 from draftgram.integrations.transformers.plain import PlainDecoder
@@ -120,12 +120,12 @@ class Session:
         if self.drafter is None or curve is None:
             roots = torch.tensor([[request.context[-1]] for request in live]).to(slots)
             return DraftTree(roots, torch.full_like(roots, -1), None, torch.ones_like(slots))
+        width = widest_worth_drafting(curve, len(live), min(room, self.drafter.max_nodes))
         hints = self.sampler.hints(slots)
-        tree = self.drafter.propose(slots, hints=hints)
+        tree = self.drafter.propose(slots, width=width, hints=hints)
         # Asking the grammar at every node takes a round trip a level, which only a CPU affords.
         while hints is not None and slots.is_cpu and self.sampler.refine_hints(slots, tree):
-            tree = self.drafter.propose(slots, hints=hints)
-        tree = _narrowed(tree, room)
+            tree = self.drafter.propose(slots, width=width, hints=hints)
         judged = _by_time_saved(tree, curve) if draining and len(live) > 1 else tree
         return _narrowed(tree, curve.best_width(judged))
 
