@@ -11,7 +11,9 @@ ratio to "no-draft".
 from __future__ import annotations
 
 import argparse
+from contextlib import ExitStack
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +21,23 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import draftgram as dg
-from draftgram.integrations.transformers import Generator
+from draftgram.integrations.transformers import Completion, Generator
 from draftgram.kernels.runtime.device import resolve_device
 from perf.end_to_end_prompts import WORKLOADS
 from perf.timer import seconds, write_results
 
 METHODS = ("transformers", "prompt-lookup", "no-draft", "draftgram")
-LOOKUP_TOKENS = 10
+LOOKUPS = {"transformers": None, "prompt-lookup": 10}
+"""The methods that transformers runs, with the tokens that each looks up."""
 
 Outputs = list[list[int]]
+Run = tuple[Outputs, float, int]
+"""The outputs, the seconds taken, and the forward passes."""
 
 
 def run_transformers(
-    model: Any, tokenizer: Any, prompts: Outputs, max_tokens: int, lookup: int | None = None
-) -> tuple[Outputs, float, int]:
-    """Returns the outputs, the seconds taken, and the forward passes."""
+    model: Any, tokenizer: Any, prompts: Outputs, max_tokens: int, lookup: int | None
+) -> Run:
     inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
     inputs = inputs.to(model.device)
     # As draftgram does, take nothing but the end tokens from the model's generation config.
@@ -52,44 +56,60 @@ def run_transformers(
     return outputs, taken, len(passes)
 
 
-def run_draftgram(
-    model: Any, tokenizer: Any, prompts: Outputs, max_tokens: int, draft: bool = True
-) -> tuple[Outputs, float, int]:
+def run_generators(
+    model: Any, tokenizer: Any, prompts: Outputs, max_tokens: int, methods: list[str]
+) -> dict[str, Run]:
+    """Whichever has the fewest tokens goes next: their gap can be less than the machine's drift."""
     params = dg.SamplingParams(temperature=0, max_tokens=max_tokens)
-    results = []
-    with Generator(model, tokenizer, max_batch=len(prompts)) as generator:
-        taken = seconds(
-            lambda: results.extend(generator.generate(prompts, params, draft=draft)), model.device
-        )
-    return [result.tokens for result in results], taken, max(result.steps for result in results)
+    completions = {method: [Completion() for _ in prompts] for method in methods}
+    taken = dict.fromkeys(methods, 0.0)
+    streams = {}
+
+    def advance(method: str) -> None:
+        if update := next(streams[method], None):
+            completions[method][update.index].extend(update)
+        else:
+            del streams[method]
+
+    with ExitStack() as stack:
+        for method in methods:
+            generator = stack.enter_context(Generator(model, tokenizer, max_batch=len(prompts)))
+            streams[method] = generator.stream(prompts, params, draft=method == "draftgram")
+        while streams:
+            method = min(streams, key=lambda m: sum(len(c.tokens) for c in completions[m]))
+            taken[method] += seconds(partial(advance, method), model.device)
+    return {
+        method: ([c.tokens for c in done], taken[method], max(c.steps for c in done))
+        for method, done in completions.items()
+    }
 
 
-RUNNERS = {
-    "transformers": run_transformers,
-    "prompt-lookup": partial(run_transformers, lookup=LOOKUP_TOKENS),
-    "no-draft": partial(run_draftgram, draft=False),
-    "draftgram": run_draftgram,
-}
+def run_round(
+    model: Any, tokenizer: Any, prompts: Outputs, max_tokens: int, methods: list[str]
+) -> dict[str, Run]:
+    task = model, tokenizer, prompts, max_tokens
+    runs = {m: run_transformers(*task, LOOKUPS[m]) for m in methods if m in LOOKUPS}
+    return runs | run_generators(*task, [m for m in methods if m not in LOOKUPS])
 
 
 def measure(
     model: Any, tokenizer: Any, batches: list[Outputs], args: argparse.Namespace
 ) -> dict[str, dict[str, Any]]:
-    """The methods take turns, so that noise falls on all alike. Each batch's best round counts."""
+    """The methods take turns, so that noise falls on all alike. Totals are a round's mean."""
     # Prompt lookup takes one prompt at a time.
     methods = [m for m in args.methods if m != "prompt-lookup" or len(batches[0]) == 1]
     totals = {m: {"tokens": 0, "seconds": 0.0, "steps": 0, "same_output": True} for m in methods}
     for prompts in batches:
-        runs: dict[str, list[tuple[Outputs, float, int]]] = {method: [] for method in methods}
-        for _ in range(args.rounds):
-            for method in methods:
-                runs[method].append(RUNNERS[method](model, tokenizer, prompts, args.max_tokens))
-        for method, total in totals.items():
-            outputs, taken, steps = min(runs[method], key=lambda run: run[1])
-            total["tokens"] += sum(map(len, outputs))
-            total["seconds"] += taken
-            total["steps"] += steps
-            total["same_output"] &= outputs == runs[methods[0]][0][0]
+        rounds = [
+            run_round(model, tokenizer, prompts, args.max_tokens, methods)
+            for _ in range(args.rounds)
+        ]
+        for runs, (method, total) in product(rounds, totals.items()):
+            outputs, taken, steps = runs[method]
+            total["tokens"] += sum(map(len, outputs)) / args.rounds
+            total["seconds"] += taken / args.rounds
+            total["steps"] += steps / args.rounds
+            total["same_output"] &= outputs == rounds[0][methods[0]][0]
     return {m: t | {"tokens_per_second": t["tokens"] / t["seconds"]} for m, t in totals.items()}
 
 
@@ -99,7 +119,7 @@ def show(workload: str, results: dict[str, dict[str, Any]]) -> None:
         speed = result["tokens_per_second"]
         ratio = f"{ours['tokens_per_second'] / speed:.2f}x" if ours else ""
         print(
-            f"{workload:<19}{method:<15}{result['tokens']:>7}{result['steps']:>7}{speed:>10.1f}"
+            f"{workload:<19}{method:<15}{result['tokens']:>7.0f}{result['steps']:>7.0f}{speed:>10.1f}"
             f"{ratio:>14}{'' if result['same_output'] else '  (other output)'}",
             flush=True,
         )
@@ -126,8 +146,7 @@ def main(argv: list[str] | None = None) -> None:
         chat = [{"role": "user", "content": message}]
         return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
-    for method in args.methods:
-        RUNNERS[method](model, tokenizer, [encode("Count to ten, twice.")], 6)
+    run_round(model, tokenizer, [encode("Count to ten, twice.")], 6, args.methods)
     print(f"{'workload':<19}{'method':<15} tokens  steps  tokens/s  draftgram is")
     results = {}
     for name in args.workloads:
