@@ -4,7 +4,6 @@ import dataclasses
 import json
 import threading
 
-import jsonschema
 import pytest
 import torch
 
@@ -231,6 +230,7 @@ def test_bad_input_is_named_and_harms_nothing(generator, prompts, params, messag
 
 
 def test_grammars_hold_and_draft_for_their_own_prompts(tokenizer, device):
+    jsonschema = pytest.importorskip("jsonschema")
     model = tiny_model(vocab_size=len(tokenizer)).to(device)
     fields = {
         "favourite_colour": {"enum": ["red", "green"]},

@@ -7,7 +7,6 @@ import sys
 from dataclasses import replace
 from functools import partial
 
-import jsonschema
 import numpy as np
 import pytest
 import torch
@@ -93,6 +92,7 @@ def test_greedy_output_equals_a_plain_xgrammar_loop(way, name):
 
 
 def test_output_under_a_response_format_validates(device):
+    jsonschema = pytest.importorskip("jsonschema")
     sampler = d.make_sampler(device.type)
     schema = {**d.PERSON, "additionalProperties": False}
     schema["properties"] = {**schema["properties"], "name": {"type": "integer", "maximum": 9}}
