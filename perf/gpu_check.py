@@ -47,7 +47,8 @@ def plan(folder: Path, rehearse: bool, suite: Sequence[str]) -> list[Part]:
             return Part(tool, seconds, workload, environment=environment, note=note)
         program = find_cuda_tool("compute-sanitizer")
         command = [program, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-        command += ["--target-processes", "application-only", *workload]
+        # By default it stops waiting for the first CUDA call sooner than torch may take to import.
+        command += ["--launch-timeout", "0", "--target-processes", "application-only", *workload]
         # Each tensor becomes an allocation of its own, whose bounds the tool can see.
         uncached = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         skip = "" if program else "needs compute-sanitizer"

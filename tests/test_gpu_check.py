@@ -120,6 +120,7 @@ def test_compute_sanitizers_verdict_counts_and_its_absence_is_a_skip(tools):
     call = fake_tool(tools, "compute-sanitizer", 1)
     assert racecheck() == "failed"
     assert "--tool racecheck --error-exitcode 1" in call.read_text()
+    assert "--launch-timeout 0" in call.read_text()
 
 
 def test_profile_runs_the_loop_with_ranges_under_the_tools_that_exist(tools, capsys):
