@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,13 +15,14 @@ from pathlib import Path
 from draftgram.kernels.errors import BackendError
 from draftgram.kernels.runtime.device import cuda_extra, resolve_device
 from draftgram.kernels.runtime.nvrtc import nvrtc_version
-from perf.gpu_parts import ROOT, Outcome, Part, find_cuda_tool, run_part
+from perf.gpu_parts import ROOT, Outcome, Part, built_ahead, find_cuda_tool, run_part
 from perf.timer import write_results
 
 SECONDS = 460
 """Eight minutes, less the time to start and to report."""
 
 _REHEARSAL_SECONDS = 1800
+_XGRAMMAR_KERNEL = "xgrammar.kernels.apply_token_bitmask_inplace_cuda"
 
 
 def plan(folder: Path, rehearse: bool, suite: Sequence[str]) -> list[Part]:
@@ -54,10 +56,11 @@ def plan(folder: Path, rehearse: bool, suite: Sequence[str]) -> list[Part]:
         skip = "" if program else "needs compute-sanitizer"
         return Part(tool, seconds, command, environment=uncached, note="no errors", skip=skip)
 
-    def benchmark(name: str, seconds: int) -> Part:
+    def benchmark(name: str, seconds: int, extension: str = "") -> Part:
         out = folder / f"{name}.json"
         command = [sys.executable, "-m", f"perf.{name}", "--device", device, "--quick"]
-        return Part(name, seconds, [*command, "--out", str(out)], out, environment)
+        command += ["--out", str(out)]
+        return Part(name, seconds, command, out, environment, extension=extension)
 
     workers = min(8, len(os.sched_getaffinity(0)) // 2)
     parallel = ("-n", str(workers)) if workers > 1 and find_spec("xdist") else ()
@@ -67,7 +70,7 @@ def plan(folder: Path, rehearse: bool, suite: Sequence[str]) -> list[Part]:
         tests("graph", 30, "tests/gpu/test_graph.py"),
         tests("step-rules", 30, "tests/gpu/test_step_rules.py"),
         tests("suite", 120, *suite, "--ignore=tests/gpu", *parallel),
-        benchmark("sampling", 50),
+        benchmark("sampling", 50, "" if rehearse else _XGRAMMAR_KERNEL),
         benchmark("drafting", 50),
         sanitizer("memcheck", 40),
         sanitizer("racecheck", 40),
@@ -128,7 +131,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     folder.mkdir(parents=True, exist_ok=True)
     chosen = [part for part in parts if part.name in (options.only or names)]
-    outcomes = run_all(chosen, folder, _REHEARSAL_SECONDS if options.rehearse else SECONDS)
+    with ExitStack() as builds:
+        chosen = [
+            builds.enter_context(built_ahead(part, folder / f"{part.name}-build.log"))
+            for part in chosen
+        ]
+        outcomes = run_all(chosen, folder, _REHEARSAL_SECONDS if options.rehearse else SECONDS)
     success = is_success(outcomes, options.strict)
     report = {
         "rehearsal": options.rehearse,

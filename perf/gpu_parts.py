@@ -9,16 +9,20 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
+import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
+
+_SECONDS_TO_REPORT = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Part:
     note: str = ""
     skip: str = ""
     """Why it cannot run."""
+    extension: str = ""
+    """A module that it imports, and that builds a torch extension for longer than its share."""
 
 
 @dataclass
@@ -51,6 +57,19 @@ def find_cuda_tool(name: str) -> str | None:
     return shutil.which(name) or shutil.which(name, path=toolkit)
 
 
+@contextlib.contextmanager
+def built_ahead(part: Part, log: Path) -> Iterator[Part]:
+    """Builds the part's extension beside the earlier parts. Yields the part that will find it."""
+    if not part.extension:
+        yield part
+        return
+    # A folder of its own, since torch waits for ever on the lock that a killed build leaves.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        part = replace(part, environment={**part.environment, "TORCH_EXTENSIONS_DIR": folder})
+        with _running([sys.executable, "-c", f"import {part.extension}"], part.environment, log):
+            yield part
+
+
 def run_part(part: Part, seconds: float, log: Path) -> Outcome:
     if part.skip:
         return Outcome("skipped", part.skip)
@@ -61,6 +80,9 @@ def run_part(part: Part, seconds: float, log: Path) -> Outcome:
     wrote = part.output is not None and part.output.exists()
     if status is None:
         outcome = Outcome("failed", f"stopped at its limit of {seconds:.0f} s; see {log}")
+        if wrote and part.output.suffix == ".xml":
+            with contextlib.suppress(ElementTree.ParseError):
+                outcome.failures = _judge_tests(part.output, 0).failures
     elif wrote and part.output.suffix == ".xml":
         outcome = _judge_tests(part.output, status)
     elif status:
@@ -79,24 +101,38 @@ def run_part(part: Part, seconds: float, log: Path) -> Outcome:
 
 def _run(part: Part, seconds: float, log: Path) -> int | None:
     """Returns the exit status, or None if time ran out."""
-    with log.open("w") as file:
-        try:
-            child = subprocess.Popen(
-                part.command,
-                cwd=ROOT,
-                env={**os.environ, **part.environment},
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        except OSError as error:
-            print(error, file=file)
-            return 127
     try:
-        return child.wait(seconds)
-    except subprocess.TimeoutExpired:
-        return None
+        with _running(part.command, part.environment, log) as child:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return child.wait(seconds)
+            # pytest shows its failures only at the end, and a traceback shows where a part hung.
+            child.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_SECONDS_TO_REPORT)
+            return None
+    except OSError as error:
+        log.write_text(f"{error}\n")
+        return 127
+
+
+@contextlib.contextmanager
+def _running(
+    command: Sequence[str], environment: Mapping[str, str], log: Path
+) -> Iterator[subprocess.Popen[bytes]]:
+    with log.open("w") as file:
+        child = subprocess.Popen(
+            command,
+            cwd=ROOT,
+            env={**os.environ, **environment},
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            # A shell's background job ignores SIGINT, and would pass that on.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+    try:
+        yield child
     finally:
         # Its workers too, or they would disturb the timings that follow.
         with contextlib.suppress(ProcessLookupError):

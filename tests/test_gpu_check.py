@@ -2,13 +2,16 @@
 
 import json
 import sys
+import time
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from draftgram.kernels.runtime.nvtx import traced
 from perf import decode_loop, gpu_check, profile
-from perf.gpu_parts import ROOT, Part
+from perf.gpu_parts import ROOT, Part, built_ahead, run_part
 
 SAMPLE_TESTS = """
 import pytest
@@ -92,6 +95,26 @@ def test_a_part_that_hangs_fails_or_is_skipped_stops_no_other(tmp_path, capsys):
     for words in ("stopped at its limit", "exit status 3", "needs not_installed", "needs a tool"):
         assert words in table
     assert not gpu_check.is_success(outcomes, strict=False)
+
+
+def test_tests_that_run_out_of_time_still_show_their_failures(tmp_path):
+    text = "import time\ndef test_fails(): assert 1 == 2\ndef test_hangs(): time.sleep(600)"
+    outcome = run_part(pytest_part("slow", tmp_path, text), 6, tmp_path / "log")
+    assert "stopped at its limit" in outcome.detail
+    assert outcome.failures == ["test_slow::test_fails"]
+    assert "assert 1 == 2" in (tmp_path / "log").read_text()
+
+
+def test_an_extension_builds_before_its_part_and_a_killed_build_leaves_no_lock(tmp_path):
+    lock = "import os, pathlib; lock = pathlib.Path(os.environ['TORCH_EXTENSIONS_DIR'], 'lock')"
+    (tmp_path / "slow.py").write_text(f"{lock}; lock.touch(); import time; time.sleep(600)")
+    part = python("user", f"{lock}; assert lock.exists()", environment={"PYTHONPATH": tmp_path})
+    with built_ahead(replace(part, extension="slow"), tmp_path / "build.log") as part:
+        folder, deadline = Path(part.environment["TORCH_EXTENSIONS_DIR"]), time.monotonic() + 60
+        while not (folder / "lock").exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert run_part(part, 60, tmp_path / "log").status == "passed"
+    assert not folder.exists()
 
 
 def test_skipped_tests_are_named_and_fail_a_strict_check(tmp_path):
