@@ -106,7 +106,7 @@ def _run(part: Part, seconds: float, log: Path) -> int | None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return child.wait(seconds)
             # pytest shows its failures only at the end, and a traceback shows where a part hung.
-            child.send_signal(signal.SIGINT)
+            os.killpg(child.pid, signal.SIGINT)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_SECONDS_TO_REPORT)
             return None

@@ -99,7 +99,9 @@ def test_a_part_that_hangs_fails_or_is_skipped_stops_no_other(tmp_path, capsys):
 
 def test_tests_that_run_out_of_time_still_show_their_failures(tmp_path):
     text = "import time\ndef test_fails(): assert 1 == 2\ndef test_hangs(): time.sleep(600)"
-    outcome = run_part(pytest_part("slow", tmp_path, text), 6, tmp_path / "log")
+    part = pytest_part("slow", tmp_path, text)
+    with_a_worker = replace(part, command=[*part.command, "-p", "xdist.plugin", "-n", "1"])
+    outcome = run_part(with_a_worker, 8, tmp_path / "log")
     assert "stopped at its limit" in outcome.detail
     assert outcome.failures == ["test_slow::test_fails"]
     assert "assert 1 == 2" in (tmp_path / "log").read_text()
