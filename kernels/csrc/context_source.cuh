@@ -57,6 +57,7 @@ struct Context {
       bits = equal_pairs16(tokens + end - 16, tail + 16) << 16;
       if (bits == 0xffff0000u) bits |= equal_pairs16(tokens + end - kTail, tail);
     } else {
+#pragma unroll 1  // Rare: only near the start of a context.
       for (int i = kTail - end; i < kTail; ++i) {
         bits |= static_cast<uint32_t>(tokens[end - kTail + i] == tail[i]) << i;
       }

@@ -20,6 +20,19 @@ DG_FN void prefetch(const void* address) {
 #endif
 }
 
+// Read afresh each time. Otherwise every address made from it is hoisted out of a kernel's main
+// loop, and keeps a register throughout.
+DG_FN uint32_t thread_index() {
+#if defined(__CUDACC_RTC__)
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+#else
+  return threadIdx.x;
+#endif
+}
+
 // Atomics among the threads of one block. Integers only: their order cannot change the result.
 DG_FN int32_t block_add(int32_t* address, int32_t value) { return atomicAdd(address, value); }
 DG_FN uint32_t block_add(uint32_t* address, uint32_t value) { return atomicAdd(address, value); }
@@ -44,15 +57,16 @@ DG_FN uint32_t equal_pairs16(const int32_t* a, const int32_t* b) {
   return bits;
 }
 
-// Sixteen integers of one thread. The host keeps them in vector registers.
+// As many integers as one thread should take at a time: here a 32-byte sector of memory.
 struct alignas(16) Vector {
-  int32_t units[16];
+  static constexpr int kUnits = 8;
+  int32_t units[kUnits];
 
   template <class Unit>
   static DG_FN Vector of(Unit unit) {
     Vector result;
 #pragma unroll
-    for (int j = 0; j < 16; ++j) result.units[j] = unit(j);
+    for (int j = 0; j < kUnits; ++j) result.units[j] = unit(j);
     return result;
   }
   DG_FN int32_t operator[](int j) const { return units[j]; }
@@ -66,14 +80,14 @@ struct alignas(16) Vector {
   DG_FN int32_t alternating_sum() const {
     int32_t sum = 0;
 #pragma unroll
-    for (int j = 0; j < 16; j += 2) sum += units[j] - units[j + 1];
+    for (int j = 0; j < kUnits; j += 2) sum += units[j] - units[j + 1];
     return sum;
   }
 };
 
 DG_FN void block_add(Vector* address, const Vector& value) {
 #pragma unroll
-  for (int j = 0; j < 16; ++j) {
+  for (int j = 0; j < Vector::kUnits; ++j) {
     if (value.units[j]) atomicAdd(&address->units[j], value.units[j]);
   }
 }
@@ -88,7 +102,7 @@ struct PerLane {
 };
 
 struct Warp {
-  DG_FN int lane() const { return threadIdx.x % kLanes; }
+  DG_FN int lane() const { return thread_index() % kLanes; }
 
   // Bit i is test(i), for i < count <= 32.
   template <class Test>
@@ -145,19 +159,22 @@ struct BlockOf {
 
   template <class Body>
   DG_FN void once(Body body) const {
-    if (threadIdx.x == 0) body();
+    if (thread_index() == 0) body();
   }
 
   template <class Body>
   DG_FN void for_each(int count, Body body) const {
-    for (int i = threadIdx.x; i < count; i += kThreads) body(i);
+    // Most loops take one turn, so unrolling them would only cost registers.
+#pragma unroll 1
+    for (int i = thread_index(); i < count; i += kThreads) body(i);
   }
 
   // Like for_each, but items with equal keys run on one thread, in order.
   template <class Key, class Body>
   DG_FN void for_each_by_key(int count, Key key, Body body) const {
+    const uint32_t thread = thread_index();
     for (int i = 0;; ++i) {
-      while (i < count && key(i) % kThreads != threadIdx.x) ++i;
+      while (i < count && key(i) % kThreads != thread) ++i;
       if (i >= count) return;
       body(i);
     }
@@ -166,7 +183,7 @@ struct BlockOf {
   // Calls body(warp, i). Item i goes to warp (first + i), so that short lists can run side by side.
   template <class Body>
   DG_FN void for_each_warp(int count, Body body, int first = 0) const {
-    const int warp = threadIdx.x / kLanes;
+    const int warp = thread_index() / kLanes;
     for (int i = (warp + kWarps - first % kWarps) % kWarps; i < count; i += kWarps) body(Warp{}, i);
   }
 
@@ -177,7 +194,7 @@ struct BlockOf {
     const int head = lesser(misaligned, count), quads = (count - head) / 4;
     const int4* wide = reinterpret_cast<const int4*>(values + head);
     constexpr int kInFlight = 4;
-    for (int first = threadIdx.x; first < quads; first += kInFlight * kThreads) {
+    for (int first = thread_index(); first < quads; first += kInFlight * kThreads) {
       uint32_t found = 0;
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
@@ -219,10 +236,10 @@ struct BlockOf {
   // Calls visit(i, value(0) + ... + value(i - 1)), and returns the sum of all values.
   template <class Value, class Visit>
   DG_FN uint64_t scan(int count, Value value, Visit visit) const {
-    const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
+    const int lane = thread_index() % kLanes, warp = thread_index() / kLanes;
     uint64_t total = 0;
     for (int first = 0; first < count; first += kThreads) {
-      const int i = first + threadIdx.x;
+      const int i = first + thread_index();
       const uint64_t own = i < count ? value(i) : 0;
       uint64_t through = own;
       for (int step = 1; step < kLanes; step *= 2) {
@@ -250,7 +267,7 @@ struct BlockOf {
     for (int step = kLanes / 2; step > 0; step /= 2) {
       result = combine(result, __shfl_xor_sync(kAllLanes, result, step));
     }
-    if (threadIdx.x % kLanes == 0) exchange.values[threadIdx.x / kLanes] = result;
+    if (thread_index() % kLanes == 0) exchange.values[thread_index() / kLanes] = result;
     sync();
     result = 0;
     for (int warp = 0; warp < kWarps; ++warp) result = combine(result, exchange.values[warp]);

@@ -81,16 +81,17 @@ constexpr int kRegisterBytes = 16;
 // In parts of one register each: g++ keeps a wider vector in memory, and compares it unit by unit.
 struct Vector {
   typedef int32_t Part __attribute__((vector_size(kRegisterBytes), aligned(16)));
-  static constexpr int kUnits = kRegisterBytes / sizeof(int32_t), kParts = 16 / kUnits;
+  static constexpr int kUnits = 16;
+  static constexpr int kPerPart = kRegisterBytes / sizeof(int32_t), kParts = kUnits / kPerPart;
   Part parts[kParts];
 
   template <class Unit>
   static Vector of(Unit unit) {
     Vector result;
-    for (int j = 0; j < 16; ++j) result.parts[j / kUnits][j % kUnits] = unit(j);
+    for (int j = 0; j < kUnits; ++j) result.parts[j / kPerPart][j % kPerPart] = unit(j);
     return result;
   }
-  int32_t operator[](int j) const { return parts[j / kUnits][j % kUnits]; }
+  int32_t operator[](int j) const { return parts[j / kPerPart][j % kPerPart]; }
   Vector operator+(const Vector& other) const {
     Vector result;
     for (int i = 0; i < kParts; ++i) result.parts[i] = parts[i] + other.parts[i];
@@ -107,10 +108,10 @@ struct Vector {
     Part folded = parts[0];
     for (int i = 1; i < kParts; ++i) folded += parts[i];
     typedef int32_t Four __attribute__((vector_size(16)));
-    Four fours[kUnits / 4];
+    Four fours[kPerPart / 4];
     memcpy(fours, &folded, sizeof folded);
     Four sum = fours[0];
-    for (int i = 1; i < kUnits / 4; ++i) sum += fours[i];
+    for (int i = 1; i < kPerPart / 4; ++i) sum += fours[i];
     return (sum[0] + sum[2]) - (sum[1] + sum[3]);
   }
 };

@@ -33,9 +33,9 @@ struct LearnShared {
   int32_t offset;
 };
 
-DG_FN void add_gradient(const Lessons& lessons, int feature, const Hidden& gradient) {
-  grid_add(reinterpret_cast<Hidden*>(lessons.gradients) + feature, gradient);
-  grid_or(&lessons.touched[feature / kLanes], 1u << feature % kLanes);
+DG_FN void add_gradient(const Lessons& lessons, int feature, int slice, const Vector& gradient) {
+  grid_add(&reinterpret_cast<Hidden*>(lessons.gradients)[feature].slices[slice], gradient);
+  if (!slice) grid_or(&lessons.touched[feature / kLanes], 1u << feature % kLanes);
 }
 
 template <class Block>
@@ -92,20 +92,23 @@ DG_FN void learn(const Block& block, const LearnArgs& args, LearnShared& shared)
   // 3. Follow the log-likelihood. A token stands for those that were passed over, up to a limit.
   const float weight =
       kGradientUnit * lesser(static_cast<float>(total) / static_cast<float>(examples), 8.0f);
-  block.for_each(predictor.candidates.count, [&](int i) {
+  block.for_each(predictor.candidates.count * kSlices, [&](int item) {
+    const int i = item / kSlices, slice = item % kSlices;
     const float error =
         (predictor.token(i) == truth) - static_cast<float>(predictor.odds[i]) * to_prob;
     if (!predictor.odds[i] || (error < 0 && error > -kNegligibleProb)) return;
-    const Hidden gradient =
-        gradient_of(predictor.hidden(query, i), static_cast<int32_t>(error * weight));
-    block_add(&shared.position_gradient, gradient);
-    predictor.for_each_feature(i, [&](int row) { add_gradient(args.lessons, row, gradient); });
+    const Vector gradient =
+        gradient_of(predictor.hidden(query, i, slice), slice, static_cast<int32_t>(error * weight));
+    block_add(&shared.position_gradient.slices[slice], gradient);
+    predictor.for_each_feature(i,
+                               [&](int row) { add_gradient(args.lessons, row, slice, gradient); });
   });
   try_corpora(block, args, predictor.corpora, truth);
   block.sync();
-  block.once([&] {
+  block.for_each(kSlices, [&](int slice) {
+    const Vector gradient = shared.position_gradient.slices[slice];
     predictor.for_each_position_feature(
-        hint, [&](int row) { add_gradient(args.lessons, row, shared.position_gradient); });
+        hint, [&](int row) { add_gradient(args.lessons, row, slice, gradient); });
   });
 }
 
@@ -132,11 +135,15 @@ DG_FN void adapt_feature(const AdaptArgs& args, int feature) {
   const float size = static_cast<float>(largest) / kGradientUnit;
   const float energy = args.energies[feature] + size * size;
   const float step = args.rate * ((1 << kWeightBits) / kGradientUnit) / sqrtf(energy);
-  const Hidden row = weight_row(args.state.weights, feature);
-  reinterpret_cast<Hidden*>(args.state.weights)[feature] = Hidden::of([&](int j) {
-    const int32_t moved = row[j] + static_cast<int32_t>(step * static_cast<float>(gradient[j]));
-    return clamp(moved, -(16 << kWeightBits), 16 << kWeightBits);
-  });
+  Hidden row = reinterpret_cast<Hidden*>(args.state.weights)[feature];
+  for (int slice = 0; slice < kSlices; ++slice) {
+    row.slices[slice] = Vector::of([&](int j) {
+      const float move = step * static_cast<float>(gradient.slices[slice][j]);
+      const int32_t moved = row.slices[slice][j] + static_cast<int32_t>(move);
+      return clamp(moved, -(16 << kWeightBits), 16 << kWeightBits);
+    });
+  }
+  reinterpret_cast<Hidden*>(args.state.weights)[feature] = row;
   args.energies[feature] = lesser(energy, args.max_energy);
   stored = Hidden{};
 }

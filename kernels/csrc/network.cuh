@@ -15,21 +15,31 @@ constexpr int kFeatures = 4096;
 constexpr int kHidden = 16;
 constexpr int kWeightBits = 16;
 
-using Hidden = Vector;
-static_assert(sizeof(Hidden) == kHidden * sizeof(int32_t), "a row is one vector");
+// Threads share a row in slices, so that each has registers for several rows' loads at once.
+constexpr int kSlices = kHidden / Vector::kUnits;
 
-DG_FN int32_t score_of(const Hidden& hidden) {
-  return hidden.max(Hidden::of([](int j) { return j ? 0 : -0x7fffffff; })).alternating_sum();
+struct Hidden {
+  Vector slices[kSlices];
+
+  DG_FN int32_t operator[](int j) const { return slices[j / Vector::kUnits][j % Vector::kUnits]; }
+};
+static_assert(sizeof(Hidden) == kHidden * sizeof(int32_t), "a row has no padding");
+
+// One slice's share of the score.
+DG_FN int32_t score_of(const Vector& hidden, int slice) {
+  const Vector floor = Vector::of([&](int j) { return slice || j ? 0 : -0x7fffffff; });
+  return hidden.max(floor).alternating_sum();
 }
 
-// The score's derivative by each unit, times `error`.
-DG_FN Hidden gradient_of(const Hidden& hidden, int32_t error) {
-  return Hidden::of(
-      [&](int j) { return (j == 0) | (hidden[j] > 0) ? (j % 2 ? -error : error) : 0; });
+// The score's derivative by each unit of a slice, times `error`.
+DG_FN Vector gradient_of(const Vector& hidden, int slice, int32_t error) {
+  return Vector::of(
+      [&](int j) { return !(slice | j) | (hidden[j] > 0) ? (j % 2 ? -error : error) : 0; });
 }
 
-DG_FN const Hidden& weight_row(const int32_t* weights, int feature) {
-  return reinterpret_cast<const Hidden*>(weights)[feature];
+// A copy: through a reference, NVRTC loads four bytes at a time instead of sixteen.
+DG_FN Vector weight_slice(const int32_t* weights, int feature, int slice) {
+  return reinterpret_cast<const Hidden*>(weights)[feature].slices[slice];
 }
 
 // Odds are whole multiples of 2^-kOddsBits, from 1 of them to 2^30.

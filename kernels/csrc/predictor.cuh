@@ -64,6 +64,7 @@ struct Predictor {
   int32_t generated;  // Tokens of the response before this position.
   float class_scales[kClasses];
   float corpus_scales[kCorpusHits];
+  int32_t scores[Candidates::kCapacity * kSlices];
   int32_t odds[Candidates::kCapacity];
 
   DG_FN int32_t token(int i) const { return candidates.tokens[candidates.places[i]]; }
@@ -111,10 +112,13 @@ struct Predictor {
     corpora.vote(block, state, candidates);
     block.sync();
 
+    block.for_each(kSlices, [&](int slice) {
+      Vector sum = {};
+      for_each_position_feature(
+          hint, [&](int row) { sum = sum + weight_slice(state.weights, row, slice); });
+      position_sum.slices[slice] = sum;
+    });
     block.once([&] {
-      Hidden sum = {};
-      for_each_position_feature(hint, [&](int row) { sum = sum + weight_row(state.weights, row); });
-      position_sum = sum;
       for (int c = 0; c < kClasses; ++c) {
         class_scales[c] = inverse(context.occurrences >> 8 * c & 255);
       }
@@ -122,11 +126,19 @@ struct Predictor {
     });
     block.sync();
 
+    block.for_each(candidates.count * kSlices, [&](int item) {
+      const int i = item / kSlices, slice = item % kSlices;
+      scores[item] = score_of(hidden(query, i, slice), slice) +
+                     (!slice && token(i) == hint.forced) * kForcedHeadStart;
+    });
+    block.sync();
+
     // Thread i writes and reads odds[i] alone, so these need no barrier between them.
     block.for_each(candidates.count, [&](int i) {
-      odds[i] = score_of(hidden(query, i)) + (token(i) == hint.forced) * kForcedHeadStart;
+      int32_t score = 0;
+      for (int slice = 0; slice < kSlices; ++slice) score += scores[i * kSlices + slice];
+      odds[i] = odds_of(score);
     });
-    block.for_each(candidates.count, [&](int i) { odds[i] = odds_of(odds[i]); });
     block.for_each(hint.mask ? candidates.count : 0, [&](int i) {
       if (!hint.allows(token(i))) odds[i] = 0;
     });
@@ -134,9 +146,10 @@ struct Predictor {
     return 1.0f / static_cast<float>(static_cast<int64_t>(total) + (1 << kOddsBits));
   }
 
-  DG_FN Hidden hidden(const Query& query, int i) const {
-    Hidden sum = position_sum;
-    for_each_feature(i, [&](int row) { sum = sum + weight_row(query.state.weights, row); });
+  DG_FN Vector hidden(const Query& query, int i, int slice) const {
+    Vector sum = position_sum.slices[slice];
+    for_each_feature(i,
+                     [&](int row) { sum = sum + weight_slice(query.state.weights, row, slice); });
     return sum;
   }
 
@@ -159,7 +172,7 @@ struct Predictor {
         use(kOccurrences + c * kShareCodes + share_code(count, class_scales[c]));
       }
     }
-    for (int hit = 0; hit < history.hit_count(); ++hit) {
+    for (int hit = 0; hit < kHistoryHits && hit < history.hit_count(); ++hit) {
       use(kHistoryShare + history.level_of(hit) * 2 * kShareCodes +
           (evidence.history >> 8 * hit & 255));
     }
@@ -178,7 +191,7 @@ struct Predictor {
     const Occurrence best = {context.best_occurrence};
     use(kLongestMatch + (context.occurrences ? 1 + length_bucket(best.length()) : 0) * 8 +
         log_bucket(context.occurrences & 255, 7));
-    for (int hit = 0; hit < history.hit_count(); ++hit) {
+    for (int hit = 0; hit < kHistoryHits && hit < history.hit_count(); ++hit) {
       const int level = history.level_of(hit);
       const int variety = log_bucket(popcount(history.ways[level]), 5);
       const int size = (log_bucket(history.totals[hit], 14) + 1) / 2;

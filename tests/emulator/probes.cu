@@ -90,13 +90,13 @@ DG_FN void groups(const Block& block, const ProbeArgs& args, ProbeShared&) {
   });
 }
 
-// Sums the values in rows of 16, each raised to at least `option`. out: the alternating sum.
+// Sums the values a vector at a time, each raised to at least `option`. out: the alternating sum.
 template <class Block>
 DG_FN void vectors(const Block& block, const ProbeArgs& args, ProbeShared& shared) {
   block.once([&] { shared.vector = Vector::of([](int) { return 0; }); });
   block.sync();
-  block.for_each(args.count / 16, [&](int row) {
-    const Vector values = Vector::of([&](int j) { return args.values[16 * row + j]; });
+  block.for_each(args.count / Vector::kUnits, [&](int row) {
+    const Vector values = Vector::of([&](int j) { return args.values[Vector::kUnits * row + j]; });
     block_add(&shared.vector, values.max(Vector::of([&](int) { return args.option; })));
   });
   block.sync();

@@ -66,6 +66,11 @@ def test_the_scan_of_a_context_loads_16_bytes_at_a_time(folder):
     assert set(widths["chase"]) == {4}
 
 
+def test_the_networks_weights_load_16_bytes_at_a_time():
+    # A prediction reads some 25 rows; the scan of the context has only four such loads.
+    assert load_widths(compile_cubin(Source("propose.cu"), 90)[0])["propose"][16] > 25
+
+
 @pytest.mark.parametrize(
     ("threads", "registers", "shared_bytes", "blocks"),
     [(32, 16, 0, 32), (256, 32, 0, 8), (256, 33, 0, 6), (256, 32, 48 << 10, 4), (1024, 65, 0, 0)],
