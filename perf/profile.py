@@ -23,6 +23,7 @@ _OPTIONS = {
     "ncu": (
         *("--set", "full", "--profile-from-start", "off", "--launch-count", "12", "--nvtx"),
         *("--import-source", "yes", "--source-folders", str(CSRC), "--force-overwrite"),
+        *("--clock-control", "none"),  # Locked clocks would slow whatever else uses the GPU.
     ),
 }
 
