@@ -75,3 +75,16 @@ def test_nodes_that_are_not_drafted_could_not_have_been_chosen(batch):
         assert curve.best_width(tree_with(np.ones(32), batch)) == limit
         limits.add(limit)
     assert len(limits) > 2
+
+
+@pytest.mark.parametrize("drift", [0.5, 2])
+def test_a_machine_whose_speed_drifts_keeps_its_widths(drift):
+    machine = dg.CostCurve(tokens=[1, 8, 256], seconds=[42, 58, 680])
+    costs = StepCosts("cpu")
+    for tokens in (32, 16, 8):
+        for _ in range(8):
+            costs.record(tokens, float(machine(tokens)))
+    for step in range(40):
+        costs.record(8, 58 * drift ** min(step / 24, 1))
+    curve = costs.curve()
+    assert curve(16) / curve(8) == pytest.approx(machine(16) / machine(8), rel=0.02)

@@ -14,6 +14,9 @@ _HOPED_BASE_TOKENS = {"cpu": 32, "cuda": 512}
 """The part of a step that does not grow with its tokens costs as much as this many of them."""
 _HOPED_SAVING = 0.6
 
+_DRIFT_STEPS = 3
+"""Drift is read from the best of this many steps, against as many of the same size before them."""
+
 
 class _Octave:
     def __init__(self) -> None:
@@ -28,12 +31,20 @@ class StepCosts:
         self._base_tokens = _HOPED_BASE_TOKENS[device_type]
         self._octaves: dict[int, _Octave] = defaultdict(_Octave)
         self._steps = 0
+        self._run_tokens = 0
+        self._run: list[float] = []
 
     def record(self, tokens: int, seconds: float) -> None:
         self._steps += 1
         octave = self._octaves[(tokens - 1).bit_length()]
         octave.timings.append((seconds, tokens))
         octave.trusted_until = self._steps + _TRUSTED_FOR[len(octave.timings)]
+        if tokens != self._run_tokens:
+            self._run_tokens, self._run = tokens, []
+        self._run.append(seconds)
+        if len(self._run) == 2 * _DRIFT_STEPS:
+            before, self._run = self._run[:_DRIFT_STEPS], self._run[_DRIFT_STEPS:]
+            self._follow_drift(min(self._run) / min(before), octave)
 
     def curve(self) -> CostCurve | None:
         """None until two steps have been timed, since the first one runs cold."""
@@ -47,6 +58,14 @@ class StepCosts:
             points.insert(0, (fewest // 2, cheapest * _HOPED_SAVING))
         # Further out the cost is taken as proportional, so that widths grow an octave at a time.
         return _curve(points + [(2 * most * n, dearest * growth * n) for n in (1, 2)])
+
+    def _follow_drift(self, factor: float, current: _Octave) -> None:
+        """Load and context lengths change all sizes' costs, not only that of the one in use."""
+        for octave in self._octaves.values():
+            fresh = _DRIFT_STEPS if octave is current else 0
+            for i in range(len(octave.timings) - fresh):
+                seconds, tokens = octave.timings[i]
+                octave.timings[i] = seconds * factor, tokens
 
     def _measured(self) -> list[tuple[int, float]]:
         points: list[tuple[int, float]] = []
