@@ -41,6 +41,7 @@ class Case(NamedTuple):
     runs: dict[str, Run]
     setup: Run | None = None
     """Runs, untimed, before each round."""
+    rounds: int = 20
 
 
 def make_logits(shape: str, rows: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -146,7 +147,8 @@ def bitmask_case(device: torch.device, batch: int, allowed: float, dtype: torch.
         apply = partial(xgrammar.apply_token_bitmask_inplace, logits, mask, backend=backend)
         runs[f"xgrammar-{backend}"] = apply
     labels = {"kernel": "bitmask", "batch": batch, "allowed": allowed, "dtype": _name(dtype)}
-    return Case(labels, runs)
+    # Calls of microseconds: among few of them, one interruption would decide the mean.
+    return Case(labels, runs, rounds=1000 if allowed > 0.99 else 100)
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
@@ -218,7 +220,7 @@ def main(arguments: list[str] | None = None) -> None:
     device = resolve_device(options.device)
     results = []
     for case in cases(device, options.quick):
-        result = measure(case, device, 3 if options.quick else 20)
+        result = measure(case, device, 3 if options.quick else case.rounds)
         results.append(result)
         peers = [f"{ratio}x {name}" for name, ratio in result["speedups"].items()]
         peers += [f"{name} skipped: {why}" for name, why in result["skipped"].items()]
