@@ -3,12 +3,10 @@
 #pragma once
 
 #include <omp.h>
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
 
 #include "common.cuh"
 #include "ffi.h"
+#include "host_registers.h"
 
 namespace dg {
 
@@ -69,14 +67,6 @@ inline uint32_t equal_pairs16(const int32_t* a, const int32_t* b) {
   return bits;
 #endif
 }
-
-#if defined(__AVX512F__)
-constexpr int kRegisterBytes = 64;
-#elif defined(__AVX2__)
-constexpr int kRegisterBytes = 32;
-#else
-constexpr int kRegisterBytes = 16;
-#endif
 
 // In parts of one register each: g++ keeps a wider vector in memory, and compares it unit by unit.
 struct Vector {

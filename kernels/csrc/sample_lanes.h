@@ -2,20 +2,11 @@
 #pragma once
 
 #include "common.cuh"
-
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
+#include "host_registers.h"
 
 namespace dg {
 
-#if defined(__AVX512F__)
-constexpr int kLanes = 16;
-#elif defined(__AVX2__)
-constexpr int kLanes = 8;
-#else
-constexpr int kLanes = 4;
-#endif
+constexpr int kLanes = kRegisterBytes / 4;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
