@@ -74,9 +74,9 @@ class Committer:
         self._counts.set(counts, rows)
         if tokens is None:
             self._tokens.clear()
-        width = (
-            self._state.max_context if tokens is None else self._tokens.set(tokens, rows, None)[1]
-        )
+            width = self._state.max_context
+        else:
+            width = self._tokens.set(tokens, rows, None)[1]
         if not rows:
             return 0
         if hints is not self._bound_hints:

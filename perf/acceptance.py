@@ -95,7 +95,7 @@ def grammar(workloads: dict[str, Workload], tokenizer: Any) -> dict[str, float]:
         for name, workload in workloads.items():
             for mode in HINT_MODES if any(c.schema for c in workload.conversations) else ():
                 sampler = dg.Sampler(len(tokenizer), 8, 16, tokenizer, "cpu", grammars=compiler)
-                with contextlib.closing(sampler):
+                with sampler:
                     tally = play(workload, tokenizer, guide=GrammarGuide(sampler, mode))
                 results[f"{name}, {mode}"] = tally.tokens_per_step
                 results[f"{name}, {mode}, predicted / real"] = tally.predicted_tokens / tally.tokens

@@ -9,7 +9,6 @@ line join the built-in ones; never name one that a benchmark scores.
 from __future__ import annotations
 
 import argparse
-import contextlib
 import functools
 import random
 from pathlib import Path
@@ -49,10 +48,9 @@ def main() -> None:
     ]
     kinds += [read_trace(path, tokenizer) for path in args.traces]
     longest = max(len(r.prompt) + len(r.response) for k in kinds for c in k for r in c.requests)
-    sampler = dg.Sampler(len(tokenizer), ROWS, NODES, tokenizer, "cpu")
     with (
         dg.Drafter(len(tokenizer), ROWS, longest, NODES, device="cpu") as drafter,
-        contextlib.closing(sampler),
+        dg.Sampler(len(tokenizer), ROWS, NODES, tokenizer, "cpu") as sampler,
     ):
         weights, energies = drafter._state.weights, drafter._energies
         start = 0.05 * torch.randn(FEATURES, HIDDEN, generator=torch.Generator().manual_seed(0))

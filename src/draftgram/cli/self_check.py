@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import string
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +62,7 @@ def _decode(table: torch.Tensor, grammar: bool) -> Outcome:
     options: dict[str, Any] = {"vocab_size": len(_VOCAB), "device": device, **sizes}
     with (
         Drafter(max_context=64, history_bytes=1 << 20, **options) as drafter,
-        closing(Sampler(tokenizer=_tokenizer() if grammar else None, **options)) as sampler,
+        Sampler(tokenizer=_tokenizer() if grammar else None, **options) as sampler,
     ):
         letters = (
             sampler.grammars.compile({"type": "regex", "regex": "[a-z]+"}) if grammar else None
