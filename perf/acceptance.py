@@ -2,7 +2,7 @@
 
     python -m perf.acceptance --traces FOLDER --tokenizer NAME [--out FILE] [--parts PART ...]
 
-The folder holds NAME.jsonl.gz traces, and NAME-corpus.jsonl.gz for those that have a corpus.
+The folder holds NAME.jsonl traces, and NAME-corpus.jsonl for those with a corpus, gzipped or not.
 These figures depend on no hardware. perf/drafting.py puts the peers beside them.
 """
 
@@ -34,15 +34,15 @@ class Workload(NamedTuple):
 
 def read_workloads(folder: Path, tokenizer: Any) -> dict[str, Workload]:
     workloads = {}
-    for path in sorted(folder.glob("*.jsonl.gz")):
-        name = path.name.removesuffix(".jsonl.gz")
+    for path in sorted(folder.glob("*.jsonl*")):
+        name = path.name.rpartition(".jsonl")[0]
         try:
             conversations = read_trace(path, tokenizer)
         except dg.InputError as error:
             print(f"not a trace: {error}")
             continue
         workloads[name] = Workload(conversations, [])
-        if (corpus := folder / f"{name}-corpus.jsonl.gz").exists():
+        if corpus := min(folder.glob(f"{name}-corpus.jsonl*"), default=None):
             documents = list(dg.read_corpus(corpus, tokenizer))
             workloads[f"{name}+corpus"] = Workload(conversations, [documents])
     return workloads
@@ -141,6 +141,8 @@ def main() -> None:
 
     tokenizer = load_tokenizer(args.tokenizer)
     workloads = read_workloads(args.traces, tokenizer)
+    if not workloads:
+        parser.error(f"--traces: {args.traces} holds no trace")
     results = {}
     for part in args.parts:
         results[part] = {k: round(v, 4) for k, v in PARTS[part](workloads, tokenizer).items()}
