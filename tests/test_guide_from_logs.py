@@ -12,7 +12,7 @@ from matplotlib.image import imread
 import draftgram as dg
 from draftgram.cli.main import main
 from draftgram.integrations.http import corpus_router
-from draftgram.integrations.vllm.options import read_options
+from draftgram.integrations.serving.options import read_options
 from draftgram.replay.step_times import StepTimes
 from tests.integrations.transformers.models import tiny_model
 
@@ -53,7 +53,7 @@ def test_the_commands_lead_from_logs_to_metrics(tmp_path, monkeypatch, capsys, t
     assert imread("gains.png").std() > 0
     assert StepTimes(json.loads(blocks("json"))).most_tokens == 256
 
-    options = read_options(json.loads(serve[-1])["speculator_options"])
+    options = read_options("DRAFTGRAM_VLLM", json.loads(serve[-1])["speculator_options"])
     with dg.Drafter(len(tokenizer), 1, 64, device="cpu", tokenizer=tokenizer) as drafter:
         for name, path in options.corpora.items():
             assert drafter.corpora.add(name, path) > 0

@@ -25,6 +25,7 @@ OFFLINE_ON_CPU = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 
+_OPTIONS = "DRAFTGRAM_SGLANG", "DRAFTGRAM_VLLM"
 _START_SECONDS = 1200
 _REQUEST_SECONDS = 900
 _WITHOUT_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -92,7 +93,7 @@ def running(command, log_path, *, env=None, key=None, ready_path="/health"):
     """Starts `command --host ... --port ...`, and yields a `Server` once `ready_path` answers."""
     port = free_port()
     server = Server(port, key, log_path)
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("DRAFTGRAM_SGLANG")}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OPTIONS)}
     with log_path.open("wb") as log:
         process = subprocess.Popen(
             [*map(str, command), "--host", HOST, "--port", str(port)],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from draftgram import Drafter, DraftTree, GrammarError, Sampler, SamplingParams, Status
 from draftgram.replay.run import Admission
+from draftgram.sampler.hints.refining import propose_refined
 
 HINT_MODES = ("nodes", "root", "ahead")
 """Ask the grammar at every node; at the root, after a wait; or a step ahead, with no wait."""
@@ -44,9 +46,9 @@ class GrammarGuide:
 
     def propose(self, drafter: Drafter, slots: torch.Tensor, **options: Any) -> DraftTree:
         hints = self._sampler.hints(slots, wait=self._mode != "ahead")
-        tree = drafter.propose(slots, hints=hints, **options)
-        while self._mode == "nodes" and self._sampler.refine_hints(slots, tree):
-            tree = drafter.propose(slots, hints=hints, **options)
+        propose = partial(drafter.propose, slots, hints=hints, **options)
+        refine = partial(self._sampler.refine_hints, slots)
+        tree = propose_refined(propose, refine) if self._mode == "nodes" else propose()
         self._sampler.prepare(slots, tree)
         return tree
 

@@ -23,13 +23,16 @@ TEXT = list(range(100, 140))
 def configured(monkeypatch):
     from sglang.srt.runtime_context import get_context
 
-    from draftgram.integrations.sglang import drafting
+    from draftgram.integrations.sglang import trees
 
     monkeypatch.setenv("DRAFTGRAM_SGLANG", "1")
     alone = SimpleNamespace(tp_group=SimpleNamespace(world_size=1), attn_dp_enabled=False)
-    monkeypatch.setattr(drafting, "get_parallel", lambda: alone)
+    monkeypatch.setattr(trees, "get_parallel", lambda: alone)
     with get_context().override_server_args(
-        device="cpu", speculative_num_draft_tokens=WIDTH, speculative_eagle_topk=10
+        device="cpu",
+        speculative_algorithm="NGRAM",
+        speculative_num_draft_tokens=WIDTH,
+        speculative_eagle_topk=10,
     ):
         yield
 
@@ -37,11 +40,12 @@ def configured(monkeypatch):
 def drafted(worker, reqs, spec_info=None):
     batch = decode_batch(reqs, spec_info)
     worker._prepare_for_speculative_decoding(batch)
+    batch.worker = worker
     return batch
 
 
 def tree_of(batch):
-    return batch.spec_info.draftgram[1]
+    return batch.worker.trees.proposed
 
 
 def stock_worker(corpus):
@@ -226,7 +230,7 @@ def verified(worker, reqs, logits):
 
     batch = drafted(worker, reqs)
     tree = tree_of(batch)
-    fields = unpack(worker.drafting.verifier.accept(batch, tree, logits), tree)
+    fields = unpack(worker.trees.verifier.accept(batch, tree, logits), tree)
     return fields["tokens"][fields["accept_index"][:, 0]].tolist(), fields["accept_lens"].tolist()
 
 

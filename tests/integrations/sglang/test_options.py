@@ -8,10 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 import draftgram as dg
-from draftgram.integrations.sglang.options import Options, check_flags, read_options
+from draftgram.integrations.sglang.options import check_flags, server_options
 from draftgram.integrations.sglang.plugin import register
 
-ON = {"DRAFTGRAM_SGLANG": "1"}
 FLAGS = {
     "attn_cp_size": 2,
     "attn_dp_size": 1,
@@ -55,24 +54,24 @@ def test_an_error_gets_past_a_handler_of_every_exception(monkeypatch, tmp_path):
         register()
 
 
-def test_options_come_from_the_environment():
-    assert read_options(ON | {"DRAFTGRAM_SGLANG_SAMPLER": "", "DRAFTGRAM_OTHER": "x"}) == Options()
-    chosen = {"DRAFTGRAM_SGLANG_SAMPLER": "1", "DRAFTGRAM_SGLANG_HINT_NODES": "0"}
-    assert read_options(ON | chosen) == Options(sampler=1, hint_nodes=0)
+def test_a_bad_switch_is_named(monkeypatch):
+    monkeypatch.setenv("DRAFTGRAM_SGLANG", "yes")
+    with pytest.raises(SystemExit, match="DRAFTGRAM_SGLANG must be 0 or 1"):
+        register()
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("DRAFTGRAM_SGLANG", "yes"),
-        ("DRAFTGRAM_SGLANG_SAMPLE", "1"),
-        ("DRAFTGRAM_SGLANG_SAMPLER", "2"),
-        ("DRAFTGRAM_SGLANG_HINT_NODES", "-1"),
-    ],
-)
-def test_a_bad_variable_is_named(name, value):
-    with pytest.raises(dg.InputError, match=f"^{name} "):
-        read_options(ON | {name: value})
+def test_flags_give_the_defaults_and_variables_overrule_them(monkeypatch):
+    flags = SimpleNamespace(**FLAGS | {"speculative_algorithm": "EAGLE"})
+    flags.speculative_ngram_external_corpus_max_tokens = 300
+    options = server_options(flags)
+    assert (options.max_corpus_tokens, options.history_bytes) == (300, 10**8)
+    assert (options.merge, options.neural_steps(11)) == ("eagle", 11)
+    monkeypatch.setenv("DRAFTGRAM_SGLANG_MAX_CORPUS_TOKENS", "7")
+    monkeypatch.setenv("DRAFTGRAM_SGLANG_MERGE", "mtp")
+    assert server_options(flags).max_corpus_tokens == 7
+    monkeypatch.setenv("DRAFTGRAM_SGLANG_MERGE", "eagle3")
+    with pytest.raises(dg.InputError, match="eagle3 does not fit --speculative-algorithm EAGLE"):
+        server_options(flags)
 
 
 @pytest.mark.parametrize(
@@ -88,9 +87,10 @@ def test_a_bad_variable_is_named(name, value):
         ("speculative_num_draft_tokens", 65),
     ],
 )
-def test_an_unsupported_flag_is_named(name, value):
+def test_an_unsupported_flag_is_named(monkeypatch, name, value):
+    monkeypatch.setenv("DRAFTGRAM_SGLANG_SAMPLER", "1")
     with pytest.raises(dg.InputError, match="--" + name.replace("_", "-")):
-        check_flags(SimpleNamespace(**FLAGS | {name: value}), Options(sampler=1))
+        check_flags(SimpleNamespace(**FLAGS | {name: value}))
 
 
 @pytest.mark.parametrize(
@@ -105,28 +105,14 @@ def test_an_unsupported_flag_is_named(name, value):
         ({"speculative_eagle_topk": 4}, "MERGE_STEPS needs --speculative-eagle-topk 1"),
     ],
 )
-def test_a_way_of_merging_that_is_unsupported_is_named(changed, cause):
-    merging, options = FLAGS | {"speculative_algorithm": "EAGLE3"}, Options(merge_steps=3)
-    check_flags(SimpleNamespace(**merging), options)
+def test_a_way_of_merging_that_is_unsupported_is_named(monkeypatch, changed, cause):
+    monkeypatch.setenv("DRAFTGRAM_SGLANG_MERGE_STEPS", "3")
+    merging = FLAGS | {"speculative_algorithm": "EAGLE3"}
+    check_flags(SimpleNamespace(**merging))
     with pytest.raises(dg.InputError, match=cause):
-        check_flags(SimpleNamespace(**merging | changed), options)
-
-
-@pytest.mark.parametrize(
-    ("given", "nodes", "chain", "guesses"),
-    [
-        ("", 16, False, 8),
-        ("", 12, False, 0),
-        ("", 16, True, 0),
-        ("0", 64, False, 0),
-        ("4", 8, True, 4),
-    ],
-)
-def test_recycling_is_on_for_wide_trees_unless_the_variable_decides(given, nodes, chain, guesses):
-    options = read_options(ON | {"DRAFTGRAM_SGLANG_RECYCLE": given})
-    assert options.recycled(nodes, chain=chain) == guesses
+        check_flags(SimpleNamespace(**merging | changed))
 
 
 def test_the_defaults_pass_in_silence(caplog):
-    check_flags(SimpleNamespace(**FLAGS | {"enable_watermark": True}), Options())
+    check_flags(SimpleNamespace(**FLAGS | {"enable_watermark": True}))
     assert not caplog.messages

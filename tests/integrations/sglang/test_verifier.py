@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import draftgram as dg
 from draftgram.integrations.sglang.verifier import Verifier, unpack
+from tests.integrations.serving.tools import make_drafting
 
 VOCAB = 64
 DEFAULTS = {"temperature": 1.0, "top_k": 1 << 30, "top_p": 1.0, "min_p": 0.0, "sampling_seed": None}
@@ -35,9 +35,8 @@ def test_loosely_typed_and_extreme_parameters_are_sampled(given):
     batch = SimpleNamespace(reqs=reqs, req_pool_indices=slots, sampling_info=info)
     logits = torch.full((2, VOCAB), -torch.inf)
     logits[:, 7] = 0
-    with dg.Drafter(VOCAB, 1, 8, 2, device="cpu", history_bytes=1 << 15) as drafter:
-        drafter.add_request(0, [1])
-        tree = drafter.propose(slots)
-        verifier = Verifier(drafter, seed=0, end_token=2)
-        verifier.admit(0, asked, 1)
-        assert unpack(verifier.accept(batch, tree, logits), tree)["tokens"][0] == 7
+    drafting = make_drafting("cpu", VOCAB, 1, 2, sampler=True)
+    drafting.drafter.add_request(0, [1])
+    tree, verifier = drafting.drafter.propose(slots), Verifier(drafting, end_token=2)
+    verifier.admit(0, asked, 1)
+    assert unpack(verifier.accept(batch, tree, logits), tree)["tokens"][0] == 7

@@ -18,6 +18,7 @@ from draftgram.integrations.vllm.routes.corpus_calls import (
     WorkerCorpora,
     answer_call,
 )
+from tests.integrations.serving.tools import make_drafting
 
 
 class Letters:
@@ -32,8 +33,8 @@ class Letters:
         return list(text.encode())
 
 
-def worker(drafter):
-    speculator = drafter and SimpleNamespace(corpora=WorkerCorpora(drafter))
+def worker(drafting):
+    speculator = drafting and SimpleNamespace(corpora=WorkerCorpora(drafting))
     return SimpleNamespace(model_runner=SimpleNamespace(speculator=speculator))
 
 
@@ -42,13 +43,14 @@ class Engines:
 
     def __init__(self):
         self.tokenizer = Letters()
-        self.drafters = [
-            dg.Drafter(
-                256, 1, 64, 4, True, budget, "cpu", history_bytes=1 << 16, tokenizer=self.tokenizer
+        self.draftings = [
+            make_drafting(
+                "cpu", 256, 1, 4, tokenizer=self.tokenizer, max_corpus_tokens=budget, hint_nodes=0
             )
             for budget in (100, 20)
         ]
-        self.workers = [[worker(None), worker(drafter)] for drafter in self.drafters]
+        self.drafters = [drafting.drafter for drafting in self.draftings]
+        self.workers = [[worker(None), worker(drafting)] for drafting in self.draftings]
         self.engine_core = self
 
     async def call_utility_all_async(self, utility, method, timeout, arguments, keywords):
@@ -182,7 +184,7 @@ def test_changes_are_refused_unless_vllm_has_a_key(engines, monkeypatch, variabl
 
 @pytest.mark.cuda
 def test_the_budgets_memory_is_held_until_the_first_load(engines):
-    corpora, device = WorkerCorpora(engines.drafters[0].corpora), torch.device("cuda", 0)
+    corpora, device = WorkerCorpora(engines.draftings[0]), torch.device("cuda", 0)
     before = torch.cuda.memory_allocated(device)
     corpora.reserve(device)
     assert torch.cuda.memory_allocated(device) >= before + 24 * 100

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import draftgram as dg
+from draftgram.integrations.serving.chains import ChainReader
+from draftgram.integrations.serving.options import Options
 from draftgram.integrations.vllm import plugin
 from draftgram.integrations.vllm.chains import Chains
-from draftgram.integrations.vllm.options import read_options, request_corpora
-from draftgram.integrations.vllm.packed import PackedChains
 from draftgram.integrations.vllm.recurrent import check_recurrent_layers
 
 VOCAB, DRAFTS = 211, 4
@@ -31,7 +31,7 @@ class Runner:
             vocab_size=VOCAB,
             req_id_to_index=self.slots,
         )
-        self.chains = Chains(states, read_options({"history_bytes": 1 << 20} | options))
+        self.chains = Chains(states, Options(history_bytes=1 << 20, **options))
 
     def add(self, slot, prompt, output=(), *, salt="", lora=None, **extra_args):
         request = SimpleNamespace(
@@ -41,7 +41,7 @@ class Runner:
             sampling_params=SimpleNamespace(extra_args=extra_args or None),
         )
         if salt is not None:
-            request.draftgram_namespace = salt
+            request.cache_salt = salt or None
         self.slots[f"in {slot}"], self.lengths[slot] = slot, 0
         self.chains.add(slot, request)
         self.write(slot, request.prefill_token_ids)
@@ -117,7 +117,7 @@ def test_a_preempted_request_goes_on_in_any_slot_and_its_old_slot_starts_afresh(
 def test_neural_guesses_are_taken_and_continued_from_the_context(device):
     runner = Runner(device)
     runner.add(1, [*TEXT, 5])
-    guesses = PackedChains(3, 3, device).full(
+    guesses = ChainReader(3, 3, device).full(
         torch.tensor([[6, 110, 111]], device=device), torch.tensor([[1, 0.9, 0.8]], device=device)
     )
     assert runner.step({1: [6]}, merge=guesses) == [[110, 111, 112, 113]]
@@ -197,49 +197,11 @@ def test_history_is_shared_only_under_one_lora_adapter(device, reader, is_shared
     assert runner.continues_text(lora=reader) == is_shared
 
 
-def test_start_up_corpora_are_pinned_and_a_request_can_choose_among_them(device, tmp_path):
-    (tmp_path / "text.jsonl").write_text(str(TEXT))
-    runner = Runner(device, corpora={"text": str(tmp_path / "text.jsonl")}, history=False)
-    assert runner.chains.drafter.corpora.info()["text"].pinned
-    assert runner.continues_text()
-    assert runner.continues_text(draftgram_corpora="text")
-    assert runner.continues_text(draftgram_corpora=["other", "text"])
+def test_a_request_names_its_corpora_in_its_extra_arguments(device):
+    runner = Runner(device, history=False)
+    runner.chains.drafter.corpora.add("text", [TEXT])
+    assert runner.continues_text(draftgram_corpora=["text"])
     assert not runner.continues_text(draftgram_corpora=["other"])
-    assert not runner.continues_text(draftgram_corpora=["text", 1.5])
-
-
-def test_a_start_up_corpus_that_does_not_load_stops_the_start(tmp_path):
-    with pytest.raises(dg.CorpusError, match=r"'docs'.*absent\.jsonl"):
-        Runner("cpu", corpora={"docs": str(tmp_path / "absent.jsonl")})
-
-
-@pytest.mark.parametrize("chosen", [7, [7], {"a": 1}, ["a"] * 3, ["\ud800"]])
-def test_a_bad_choice_of_corpora_selects_none_and_is_logged(chosen, caplog):
-    assert request_corpora({"draftgram_corpora": chosen}, max_corpora=2) == []
-    assert "draftgram_corpora" in caplog.text
-
-
-@pytest.mark.parametrize(
-    "given",
-    [
-        {"depth": 3},
-        {"corpora": ["a.jsonl"]},
-        {"corpora": {"a": 1}},
-        {"file_root": "no/such/folder"},
-        {"max_corpus_tokens": 1e6},
-        {"max_corpora": 0},
-        {"history_bytes": 1},
-        {"history": "false"},
-        {"sampler": 1},
-        {"merge": "dflash"},
-        {"merge_steps": 2},
-        {"recycle": 9},
-        {"max_prediction": -1},
-    ],
-)
-def test_a_bad_option_is_named(given):
-    with pytest.raises(dg.InputError, match=f"speculator_options.{next(iter(given))} "):
-        read_options(given)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import draftgram as dg
-from draftgram.integrations.vllm.packed import PackedChains
+from draftgram.integrations.serving.chains import ChainReader
 from draftgram.integrations.vllm.verifier import Verifier, take_options
+from tests.integrations.serving.tools import make_drafting
 
 VOCAB, DRAFTS = 211, 4
 NEUTRAL = {
@@ -25,20 +26,25 @@ BANS = {"allowed_token_ids": [1, 2, 3], "_bad_words_token_ids": [[1, 2]]}
 FILTERS = {"temperature": 0.5, "top_k": 9, "min_p": 0.1}
 
 
+def make_verifier(slots, device):
+    drafting = make_drafting(device, VOCAB, slots, 1 + DRAFTS, sampler=True)
+    return Verifier(drafting), drafting.start_sampling
+
+
 def verify(verifier, slots, inputs, logits):
     """`inputs` has each row's last token and drafts."""
     starts = torch.tensor([0, *map(len, inputs)], device=logits.device).cumsum(0).int()
     flat = starts.new_tensor([token for row in inputs for token in row])
-    chains, _ = PackedChains(len(slots), 1 + DRAFTS, logits.device).unpack(flat, starts)
+    chains, _ = ChainReader(len(slots), 1 + DRAFTS, logits.device).unpack(flat, starts)
     tokens, counts = verifier.verify(starts.new_tensor(slots).long(), chains, logits, starts)
     assert (tokens.dtype, counts.dtype) == (torch.int64, torch.int32)
     return [row[:count] for row, count in zip(tokens.tolist(), counts.tolist(), strict=True)]
 
 
 def test_the_verifier_takes_ragged_rows_and_placeholders_and_always_gives_a_token(device):
-    verifier = Verifier(VOCAB, 5, 1 + DRAFTS, device)
+    verifier, add = make_verifier(5, device)
     for slot in range(5):
-        verifier.add(slot, dg.SamplingParams(temperature=0), [])
+        add(slot, dg.SamplingParams(temperature=0), [])
     inputs = [[1, 2, 3, 9, 10], [5], [210, -1, 1], [7, 8], [3, 4]]
     successors = [(token + 1) % VOCAB for row in inputs for token in row]
     logits = torch.eye(VOCAB, device=device)[successors]
@@ -47,12 +53,13 @@ def test_the_verifier_takes_ragged_rows_and_placeholders_and_always_gives_a_toke
 
 
 def test_seeded_output_depends_on_neither_drafts_nor_preemption(device):
-    verifier, params = Verifier(VOCAB, 2, 1 + DRAFTS, device), dg.SamplingParams(seed=5)
+    verifier, add = make_verifier(2, device)
+    params = dg.SamplingParams(seed=5)
     logits, slot = torch.zeros(6, VOCAB, device=device), torch.tensor([0], device=device)
-    verifier.add(0, params, [])
+    add(0, params, [])
     plain = [verifier.sample(slot, logits[:1]).item() for _ in range(6)]
     assert len(set(plain)) > 3
-    verifier.add(1, params, plain[:2])
+    add(1, params, plain[:2])
     assert verify(verifier, [1], [plain[1:5]], logits[:4]) == [plain[2:]]
 
 
@@ -79,7 +86,7 @@ def test_each_option_is_applied_by_exactly_one_sampler(given, server, kept):
 
 
 def test_a_bad_word_that_began_before_a_preemption_is_not_completed(device):
-    verifier = Verifier(VOCAB, 1, 1 + DRAFTS, device)
-    verifier.add(0, dg.SamplingParams(temperature=0, bad_words=[[4, 5, 6]]), [4])
+    verifier, add = make_verifier(1, device)
+    add(0, dg.SamplingParams(temperature=0, bad_words=[[4, 5, 6]]), [4])
     logits = torch.eye(VOCAB, device=device)[[5, 6, 7]]
     assert verify(verifier, [0], [[4, 5, 6]], logits) == [[5, 0]]

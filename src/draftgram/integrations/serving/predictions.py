@@ -9,12 +9,15 @@ from typing import Any
 from draftgram.kernels.errors import InputError
 
 FIELD = "draftgram_prediction"
-DEFAULT_MAX_PREDICTION = 8192
 
 _CHARACTERS_PER_TOKEN = 16
 """More than text has on average. What lies beyond would be dropped, so it is not tokenized."""
 
 _logger = logging.getLogger("draftgram")
+
+
+def is_in(fields: Any) -> bool:
+    return isinstance(fields, Mapping) and FIELD in fields
 
 
 def encoded(fields: Mapping[str, Any], tokenizer: Any, max_tokens: int) -> dict[str, Any]:
@@ -36,11 +39,9 @@ def check(fields: Mapping[str, Any], vocab_size: int) -> None:
         )
 
 
-def prediction_ids(
-    fields: Mapping[str, Any] | None, vocab_size: int, max_tokens: int
-) -> list[int] | None:
+def prediction_ids(fields: Mapping[str, Any], vocab_size: int, max_tokens: int) -> list[int] | None:
     """Runs in a worker, where an error would end the server. Some front ends check nothing."""
-    prediction = (fields or {}).get(FIELD)
+    prediction = fields.get(FIELD)
     if prediction is None:
         return None
     if not _are_ids(prediction, vocab_size):

@@ -17,18 +17,11 @@ class EagleTrees:
         """What SGLang's builder must be told, beside the lists of `encode`."""
         self._nodes = torch.arange(width, device=device)
         self._previous = self._nodes[:-1]
-        self._chains = (self._nodes - 1).repeat(max_requests, 1)
-        self._parents = self._chains.clone()
+        self._parents = (self._nodes - 1).repeat(max_requests, 1)
         self._sizes = self._nodes.new_full((max_requests,), width)
         # The builder insists on this width, though it reads one column for each node.
         columns = max(self.topk * (self.steps - 1) + 1, width)
         self._parent_list = self._nodes.new_zeros(max_requests, columns)
-
-    def chain(self, roots: torch.Tensor, drafts: torch.Tensor) -> DraftTree:
-        tokens = torch.cat((roots[:, None], drafts), 1)
-        rows, width = tokens.shape
-        sizes = self._sizes[:rows] if width == self.topk else self._sizes.new_full((rows,), width)
-        return DraftTree(tokens, self._chains[:rows, :width].contiguous(), None, sizes)
 
     def decode(
         self,

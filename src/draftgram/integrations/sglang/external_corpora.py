@@ -14,8 +14,8 @@ from draftgram.kernels.errors import CorpusError, InputError
 class ExternalCorpora:
     """Checks run inside the store's calls, so that every rank hears of one rank's refusal."""
 
-    def __init__(self, store: CorpusStore) -> None:
-        self._store = store
+    def __init__(self, store: CorpusStore, *, evicts: bool = False) -> None:
+        self._store, self._evicts = store, evicts
         self.external_corpus_max_tokens = store.max_tokens
         # SGLang counts the separators between documents, and the store does not.
         self._counts: dict[str, int] = {}
@@ -24,11 +24,14 @@ class ExternalCorpora:
     def remaining_token_budget(self) -> int:
         return self.external_corpus_max_tokens - sum(self.list_external_corpora().values())
 
-    def load_external_corpus_named(self, corpus_id: str, chunks: Iterable[Sequence[int]]) -> int:
+    def load_external_corpus_named(
+        self, corpus_id: str, chunks: Iterable[Sequence[int]], *, pinned: bool = False
+    ) -> int:
         """Loads chunks of token ids, in which -2**31 separates documents. Safe from any thread."""
-        text = _Text(chunks, self.remaining_token_budget)
+        room = self._store.max_tokens if self._evicts else self.remaining_token_budget
+        text = _Text(chunks, room)
         try:
-            self._store.add(corpus_id, text)
+            self._store.add(corpus_id, text, pinned=pinned)
         except CorpusError as error:
             if text.failure is not None:
                 raise text.failure from None

@@ -33,10 +33,12 @@ INTERNALS = {
     "srt/managers/scheduler_components/internal_state.py": [
         "SchedulerInternalStateController._add_speculative(state)"
     ],
+    "srt/managers/tokenizer_control_mixin.py": ["TokenizerControlMixin.add_external_corpus(obj)"],
     "srt/plugins/hook_registry.py": [
         "HookRegistry.apply_hooks()",
         "HookRegistry.register(target, hook, hook_type, ...)",
     ],
+    "srt/runtime_context.py": ["publish(server_args, role, ...)"],
     "srt/sampling/sampling_params.py": [
         "SamplingParams.custom_params",
         "SamplingParams.normalize(tokenizer)",

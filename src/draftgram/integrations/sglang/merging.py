@@ -6,7 +6,6 @@ not matter to it which drafts those came from.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +13,10 @@ import torch
 from sglang.srt.speculative.eagle_info import EagleVerifyInput
 from sglang.srt.speculative.eagle_megakernel import STOCK_EAGLE_DRAFT_RUNTIME
 
-from draftgram.integrations.sglang.drafting import Drafting, DraftingWorker
+from draftgram.integrations.serving.chains import ChainReader
 from draftgram.integrations.sglang.eagle_trees import EagleTrees
-from draftgram.integrations.sglang.hooks import apply_hooks
-from draftgram.integrations.sglang.options import read_options
+from draftgram.integrations.sglang.registry import apply_hooks
+from draftgram.integrations.sglang.trees import DraftingWorker
 
 
 def merging_worker(stock: type) -> type:
@@ -25,19 +24,17 @@ def merging_worker(stock: type) -> type:
 
 
 class _MergingWorker(DraftingWorker):
-    target_worker: Any
-    req_to_token_pool: Any
     topk: int
 
     def alloc_memory_pool(self, **pools: Any) -> None:
         """Runs before any graph is captured, so the hooks below are part of the graphs."""
         super().alloc_memory_pool(**pools)  # type: ignore[misc]
-        options = read_options(os.environ)
-        self.drafting = Drafting(self.target_worker, self.req_to_token_pool.req_to_token, options)
-        drafter = self.drafting.drafter
+        self.start_drafting()
+        drafter, options = self.trees.drafter, self.trees.drafting.options
         shape = drafter.max_requests, drafter.max_nodes
-        self._steps = options.merge_steps or drafter.max_nodes
-        self._trees = EagleTrees(*shape, drafter.device)
+        self._steps = options.neural_steps(drafter.max_nodes - 1)
+        self._chains = ChainReader(drafter.max_requests, 1 + self._steps, drafter.device)
+        self._lists = EagleTrees(*shape, drafter.device)
         self._scores = torch.ones(shape, dtype=torch.float32, device=drafter.device)
         hooks: dict[str, Callable[..., Any]] = {
             "speculative.eagle_worker_common.build_eagle_verify_input": self._merge
@@ -56,7 +53,7 @@ class _MergingWorker(DraftingWorker):
 
     def _init_post_verify_graphs(self) -> None:
         """Those graphs hold SGLang's own sampling, so they must not stand in for ours."""
-        if self.drafting.verifier is None:
+        if self.trees.verifier is None:
             super()._init_post_verify_graphs()  # type: ignore[misc]
 
     def forward_batch_generation(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -64,15 +61,12 @@ class _MergingWorker(DraftingWorker):
         result = super().forward_batch_generation(batch, *args, **kwargs)  # type: ignore[misc]
         if not self._has_committed:
             # A prefill, or a plain decode step that SGLang ran beside one.
-            self.drafting.renew(batch.reqs)
+            self.trees.renew(batch.reqs)
         return result
 
     def verify(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        merged = getattr(batch.spec_info, "draftgram", None)
         result = super().verify(batch, *args, **kwargs)  # type: ignore[misc]
-        if merged is not None:
-            self.drafting.commit(batch, merged[1], result)
-            self._has_committed = True
+        self._has_committed = self.trees.commit(batch, result)
         return result
 
     def _merge(
@@ -89,20 +83,20 @@ class _MergingWorker(DraftingWorker):
         """Stands around `build_eagle_verify_input`, so SGLang lays out the merged drafts itself."""
         if batch.forward_mode.is_idle():
             return build(batch, draft_input, parent_list, selected, drafts, draft_probs, **layout)
-        roots, trees = draft_input.bonus_tokens, self._trees
-        self.drafting.admit(batch, roots)
+        roots, lists = draft_input.bonus_tokens, self._lists
+        self.trees.admit(batch, roots)
         if self.topk == 1:
-            tree = self.drafting.propose(batch, trees.chain(roots, drafts[:, : self._steps]))
+            tokens = torch.cat((roots[:, None], drafts[:, : self._steps]), 1)
+            tree = self.trees.propose(batch, self._chains.full(tokens))
         else:
             scores = self._scores[: roots.shape[0]]
-            guesses = trees.decode(roots, drafts, parent_list, selected, self.topk, scores)
-            tree = self.drafting.propose(batch, guesses)
-            parent_list, selected = trees.encode(tree)
-            layout |= {"topk": trees.topk, "num_steps": trees.steps}
+            guesses = lists.decode(roots, drafts, parent_list, selected, self.topk, scores)
+            tree = self.trees.propose(batch, guesses)
+            parent_list, selected = lists.encode(tree)
+            layout |= {"topk": lists.topk, "num_steps": lists.steps}
         drafts = tree.tokens[:, 1:].long()
         verify_input = build(batch, draft_input, parent_list, selected, drafts, None, **layout)
         verify_input.topk = self.topk
-        verify_input.draftgram = self.drafting, tree
         return verify_input
 
     def _keep_scores(self, organize: Callable[..., Any], scores: list[Any], *args: Any) -> Any:

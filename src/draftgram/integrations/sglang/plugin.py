@@ -2,12 +2,17 @@
 
 import os
 
+SWITCH = "DRAFTGRAM_SGLANG"
+"""Also the start of the options' names."""
+
 
 def register() -> None:
     """Does nothing unless DRAFTGRAM_SGLANG is set."""
-    if os.environ.get("DRAFTGRAM_SGLANG", "0") in ("", "0"):
+    if (value := os.environ.get(SWITCH, "0")) in ("", "0"):
         return
     try:
+        if value != "1":
+            raise ValueError(f"{SWITCH} must be 0 or 1, not {value!r}")
         from draftgram.integrations.sglang.hooks import install
 
         install()

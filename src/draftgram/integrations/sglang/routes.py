@@ -6,7 +6,11 @@ import functools
 import sys
 from typing import Any
 
+from draftgram.corpus.paths import open_file
 from draftgram.integrations.reports import CorpusReport
+from draftgram.integrations.sglang.options import server_options
+from draftgram.integrations.sglang.registry import apply_hooks
+from draftgram.kernels.errors import CorpusError
 
 
 class _AsNgram:
@@ -14,10 +18,24 @@ class _AsNgram:
 
     speculative_algorithm = "NGRAM"
 
-    def __getattr__(self, name: str) -> Any:
-        from sglang.srt.runtime_context import get_spec
+    @property
+    def speculative_ngram_external_corpus_max_tokens(self) -> int:
+        return server_options().max_corpus_tokens
 
-        return getattr(get_spec(), name)
+
+async def _add_under_root(add: Any, manager: Any, request: Any) -> Any:
+    """Stands around `add_external_corpus`, which would read any file."""
+    from sglang.srt.managers.io_struct import AddExternalCorpusReqOutput
+
+    if (root := server_options().file_root) is None or request.file_path is None:
+        return await add(manager, request)
+    try:
+        with open_file(request.file_path, root) as file:
+            # SGLang opens the file by name, and this name cannot be made to lead elsewhere.
+            request.file_path = f"/proc/self/fd/{file.fileno()}"
+            return await add(manager, request)
+    except CorpusError as error:
+        return AddExternalCorpusReqOutput(success=False, message=str(error))
 
 
 @functools.cache
@@ -27,6 +45,8 @@ def open_routes() -> None:
 
     # That module reads the settings for the corpus routes alone.
     tokenizer_control_mixin.get_spec = _AsNgram
+    routes = "managers.tokenizer_control_mixin.TokenizerControlMixin"
+    apply_hooks(around={f"{routes}.add_external_corpus": _add_under_root})
     server = sys.modules.get("sglang.srt.entrypoints.http_server")
     if server is None:
         return

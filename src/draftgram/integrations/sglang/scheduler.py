@@ -6,11 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.sampling.verify_accept import TreeAccept
 from sglang.srt.speculative.external_corpus_manager import ExternalCorpusManager
 
-from draftgram.integrations.sglang.hooks import apply_hooks
-from draftgram.integrations.sglang.verifier import unpack
+from draftgram.integrations.sglang.registry import apply_hooks
 
 
 @functools.cache
@@ -19,23 +17,12 @@ def extend_scheduler() -> None:
     apply_hooks(
         around={
             "speculative.external_corpus_manager.ExternalCorpusManager.add": _add_on_all_ranks,
-            "speculative.eagle_worker_common.accept_draft_tree": _accept_tree,
         },
         after={
             f"{state}._add_speculative": _add_server_info,
             "managers.scheduler.Scheduler.init_request_dispatcher": _manage_corpora,
         },
     )
-
-
-def _accept_tree(accept: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stands around SGLang's `accept_draft_tree`. An idle rank's batch has no tree of ours."""
-    ours = getattr(kwargs["verify_input"], "draftgram", None)
-    if ours is None or ours[0].verifier is None:
-        return accept(batch, *args, **kwargs)
-    drafting, tree = ours
-    packed = drafting.accept(batch, tree, kwargs["logits_output"].gather_vocab_shard())
-    return TreeAccept(**unpack(packed, tree))
 
 
 def _manage_corpora(_: None, scheduler: Any) -> None:
@@ -51,7 +38,7 @@ def _add_on_all_ranks(add: Callable[..., Any], manager: Any, request: Any) -> An
     Ranks may notice a load's end a step apart. Rank 0 answers the client, so its view counts.
     """
     pending = manager._pending_load
-    if manager._worker.drafting.group.broadcast_object(pending is not None):
+    if manager._worker.trees.group.broadcast_object(pending is not None):
         return add(manager, request) if pending is not None else None
     if pending is not None:
         pending[1].join()
@@ -60,4 +47,4 @@ def _add_on_all_ranks(add: Callable[..., Any], manager: Any, request: Any) -> An
 
 
 def _add_server_info(_: None, controller: Any, state: dict[str, Any]) -> None:
-    state["draftgram"] = controller.scheduler.draft_worker.drafting.describe()
+    state["draftgram"] = controller.scheduler.draft_worker.trees.describe()

@@ -11,33 +11,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from draftgram.drafter.drafter import Drafter
+from draftgram.integrations.serving.drafting import Drafting
 from draftgram.kernels.tree import DraftTree
 from draftgram.sampler.params import SamplingParams
-from draftgram.sampler.sampler import Sampler
 
-_ANY_PROMPT = (0,)
 _MAX_TEMPERATURE = 1e30
 
 
 class Verifier:
-    def __init__(self, drafter: Drafter, seed: int, end_token: int) -> None:
-        self._sampler = Sampler(
-            drafter.vocab_size,
-            drafter.max_requests,
-            drafter.max_nodes,
-            device=drafter.device,
-            seed=seed,
-            max_logprobs=0,
-        )
-        self._end_token = end_token
+    def __init__(self, drafting: Drafting, end_token: int) -> None:
+        self._drafting, self._end_token, drafter = drafting, end_token, drafting.drafter
+        self._vocab_size = drafter.vocab_size
         shape = drafter.max_requests, drafter.max_nodes
         nodes = torch.arange(shape[0] * shape[1], dtype=torch.int32, device=drafter.device)
         self._first_nodes = nodes.view(shape)[:, :1]
         # What a path holds past its end. Every path has its root, even that of a failed row.
         self._past_end = nodes.new_full(shape, -1)
         self._past_end[:, :1] = self._first_nodes
-        self.nbytes = self._sampler.memory_bytes
 
     def admit(self, slot: int, asked: Any, generated: int) -> None:
         """`asked` is SGLang's sampling parameters. Of the tokens, only their number matters."""
@@ -50,22 +40,13 @@ class Verifier:
             min_p=float(asked.min_p),
             seed=None if asked.sampling_seed is None else int(asked.sampling_seed),
         )
-        self._sampler.add_request(slot, _ANY_PROMPT, params, np.zeros(generated, np.int64))
+        self._drafting.start_sampling(slot, params, np.zeros(generated, np.int64))
 
-    def accept(
-        self,
-        batch: Any,
-        tree: DraftTree,
-        logits: torch.Tensor,
-        guesses: tuple[torch.Tensor, torch.Tensor] | None = None,
-    ) -> torch.Tensor:
+    def accept(self, batch: Any, tree: DraftTree, logits: torch.Tensor) -> torch.Tensor:
         """Returns int32 `[2 * B * N + B + 1]`: the fields of a `TreeAccept`, for `unpack`."""
         rows, width = tree.tokens.shape
         logits = self._cut_to_top_p(batch, logits.view(rows, width, -1))
-        tokens, probs = guesses or (None, None)
-        out = self._sampler.verify(
-            batch.req_pool_indices, tree, logits, guesses=tokens, guess_probs=probs, all_rows=True
-        )
+        out = self._drafting.verify(batch.req_pool_indices, tree, logits)
         packed = out.tokens.new_zeros(2 * rows * width + rows + 1)
         _, path, lengths, _ = _split(packed, rows, width)
         # SGLang needs a token from every row, so one without a usable logit ends its request.
@@ -77,11 +58,11 @@ class Verifier:
         return packed
 
     def _has_both_filters(self, asked: Any) -> bool:
-        return bool(1 < asked.top_k < self._sampler.vocab_size and asked.top_p < 1)
+        return bool(1 < asked.top_k < self._vocab_size and asked.top_p < 1)
 
     def _cut_to_top_p(self, batch: Any, logits: torch.Tensor) -> torch.Tensor:
         """Beside top-k, SGLang's top-p is a share of the whole, and ours of what top-k kept."""
-        info, vocab_size = batch.sampling_info, self._sampler.vocab_size
+        info, vocab_size = batch.sampling_info, self._vocab_size
         if not (info.facts.need_top_k and info.facts.need_top_p):
             return logits
         asked = (req.sampling_params for req in batch.reqs)

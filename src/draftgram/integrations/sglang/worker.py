@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +14,7 @@ from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.ngram_info import NgramVerifyInput
 from sglang.srt.speculative.spec_utils import prepare_mamba_track_for_verify
 
-from draftgram.integrations.sglang.drafting import Drafting, DraftingWorker
-from draftgram.integrations.sglang.options import read_options
+from draftgram.integrations.sglang.trees import DraftingWorker
 from draftgram.kernels.tree import DraftTree
 
 
@@ -39,19 +37,16 @@ class Worker(DraftingWorker, stock.NGRAMWorker):  # type: ignore[misc]
 
     def alloc_memory_pool(self, **pools: Any) -> None:
         super().alloc_memory_pool(**pools)
-        table = self.req_to_token_pool.req_to_token
-        self.drafting = Drafting(self.target_worker, table, read_options(os.environ))
+        self.start_drafting()
         self._warm_up()
 
     def insert_prompt_tails(self, batch: Any) -> None:
         """Follows every prefill, and every arrival from a prefill node."""
-        self.drafting.renew(batch.reqs)
+        self.trees.renew(batch.reqs)
 
     def forward_batch_generation(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        decodes = batch.forward_mode.is_decode()
         result = super().forward_batch_generation(batch, *args, **kwargs)
-        if decodes:
-            self.drafting.commit(batch, self._tree, result)
+        self.trees.commit(batch, result)
         return result
 
     def _update_ngram_corpus(self, batch: Any) -> None:
@@ -63,8 +58,8 @@ class Worker(DraftingWorker, stock.NGRAMWorker):  # type: ignore[misc]
         if not batch.forward_mode.is_decode():
             return
         last_tokens = getattr(batch.spec_info, "accept_tokens", None)
-        self.drafting.admit(batch, last_tokens, self.draft_token_num)
-        self._tree = tree = self.drafting.propose(batch)
+        self.trees.admit(batch, last_tokens, self.draft_token_num)
+        tree = self.trees.propose(batch)
         verify_input = self._lay_out(tree, batch.seq_lens, batch.seq_lens_cpu)
         facts = batch.sampling_info.facts
         if facts.grammar or facts.custom_logit_processor:
@@ -111,17 +106,15 @@ class Worker(DraftingWorker, stock.NGRAMWorker):  # type: ignore[misc]
         else:
             mask = self.tree_mask_batch[rows]
             tree.attention_mask(out=mask.view(rows, width, width))
-        verify_input = NgramVerifyInput(
+        return NgramVerifyInput(
             tokens, mask, positions, index, first_child, next_sibling, draft_token_num=width
         )
-        verify_input.draftgram = self.drafting, tree
-        return verify_input
 
     def _warm_up(self) -> None:
         """Compiles the layouts' kernels before the first request."""
-        device = self.drafting.drafter.device
+        device = self.trees.drafter.device
         lengths = torch.zeros(1, dtype=torch.int64, device=device)
-        tree = self.drafting.drafter.propose(lengths - 1)
+        tree = self.trees.drafter.propose(lengths - 1)
         self._lay_out(tree, lengths, lengths.cpu())
         tree.attention_mask()
         if device.type == "cuda":

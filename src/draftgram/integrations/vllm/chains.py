@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from draftgram.drafter.drafter import Drafter
-from draftgram.integrations.serving.guesses import Guesses
-from draftgram.integrations.serving.predictions import prediction_ids
-from draftgram.integrations.vllm.options import Options, request_corpora
-from draftgram.integrations.vllm.packed import PackedChains
+from draftgram.integrations.serving.chains import ChainReader
+from draftgram.integrations.serving.drafting import Drafting
+from draftgram.integrations.serving.options import Options
+from draftgram.integrations.serving.requests import Tenant
 from draftgram.kernels.checks import check_int
 from draftgram.kernels.drafting.state import MAX_CONTEXT
 from draftgram.kernels.limits import MAX_REQUESTS
@@ -42,99 +40,53 @@ class Chains:
         shape = len(tokens), states.num_speculative_steps
         width = 1 + states.num_speculative_steps
         self._states = states
-        self.options = options
-        self.drafter = Drafter(
-            states.vocab_size,
+        self.drafting = Drafting(
+            options,
+            vocab_size=states.vocab_size,
             max_requests=check_int("--max-num-seqs", len(tokens), 1, MAX_REQUESTS),
             max_context=check_int("--max-model-len", tokens.shape[1], 1, MAX_CONTEXT),
             max_nodes=width,
             chain=True,
-            max_corpus_tokens=options.max_corpus_tokens,
             device=tokens.device,
-            history_bytes=options.history_bytes,
-            max_corpora=options.max_corpora,
-            evict_corpora=options.evict_corpora,
             tokenizer=tokenizer,
             process_group=process_group,
             token_buffer=tokens,
-            max_prediction=options.max_prediction,
         )
-        self.packed = PackedChains(len(tokens), width, tokens.device)
-        self.guesses: Guesses | None = None
-        if options.recycle and options.history:
-            self.guesses = Guesses(len(tokens) * width, options.recycle, tokens.device)
-        self.newest_output: Sequence[int] = ()
-        """What the request added last had generated. vLLM does not tell its sampler."""
+        self.drafter = self.drafting.drafter
+        self.reader = ChainReader(len(tokens), width, tokens.device)
         self._tree = DraftTree.empty(len(tokens), width, device=tokens.device)
-        self._guessed_batch: Any = None
-        self._to_recycle: tuple[DraftTree, torch.Tensor, torch.Tensor]
         self._views: dict[tuple[int, int], _View] = {}
         self.drafts = torch.zeros(shape, dtype=torch.int64, device=tokens.device)
         self.confidences = torch.zeros(shape, dtype=torch.float32, device=tokens.device)
-        try:
-            for corpus_id, path in options.corpora.items():
-                self.drafter.corpora.add(corpus_id, path, pinned=True)
-        except BaseException:
-            self.drafter.close()
-            raise
 
     def add(self, slot: int, request: Any) -> None:
         """Also for a request that comes back. vLLM writes its tokens before the next step."""
-        # A request that did not pass our hook might have had a salt, so it shares nothing.
-        namespace = getattr(request, "draftgram_namespace", None)
-        if namespace is not None:
-            # What vLLM keeps apart in its prefix cache stays apart in the history.
-            lora = request.lora_request
-            namespace = json.dumps([namespace, lora and [lora.lora_name, lora.lora_path]])
-        extra_args = getattr(request.sampling_params, "extra_args", None)
-        self.newest_output = request.prefill_token_ids[request.prompt_len :]
-        self.drafter.attach_request(
-            slot,
-            len(request.prefill_token_ids),
-            request.prompt_len,
-            corpora=request_corpora(extra_args, self.options.max_corpora),
-            namespace=namespace or "",
-            history=self.options.history and namespace is not None,
-            prediction=prediction_ids(
-                extra_args, self.drafter.vocab_size, self.options.max_prediction
-            ),
-        )
+        tenant, lora = None, request.lora_request
+        # Without our scheduler's message, the request might have had any salt.
+        if hasattr(request, "cache_salt"):
+            tenant = Tenant(request.cache_salt, (lora.lora_name, lora.lora_path) if lora else ())
+        fields = getattr(request.sampling_params, "extra_args", None)
+        lengths = len(request.prefill_token_ids), request.prompt_len
+        self.drafting.attach(slot, *lengths, tenant, fields)
 
     def finish(self, request_ids: Iterable[str]) -> None:
         """A request that ends while waiting has no slot. A preempted one's is simply taken over."""
-        slots = (self._states.req_id_to_index.get(request_id) for request_id in request_ids)
-        # The order of a set of strings differs between ranks.
-        for slot in sorted(slot for slot in slots if slot is not None):
-            self.drafter.finish_request(slot)
-
-    def keep_guesses(
-        self, batch: Any, tree: DraftTree, tokens: torch.Tensor, probs: torch.Tensor
-    ) -> None:
-        """Only the `commit` of this very batch uses them, so one rank's share of it is dropped."""
-        self._guessed_batch, self._to_recycle = batch, (tree, tokens, probs)
+        slots = self._states.req_id_to_index
+        self.drafting.finish(slots[name] for name in request_ids if name in slots)
 
     def read_guesses(self, batch: Any, logits: torch.Tensor) -> None:
         """Finds the model's top tokens, unless our sampler has."""
-        if self.guesses is None or batch is self._guessed_batch:
-            return
-        tree, places = self.packed.unpack(
-            batch.input_ids[batch.logits_indices], batch.cu_num_logits
-        )
-        if places is None:
-            tokens, probs = self.guesses.read(logits.view(*tree.tokens.shape, -1))
-        else:
-            tokens, probs = (found[places, 0] for found in self.guesses.read(logits[:, None]))
-        self.keep_guesses(batch, tree, tokens, probs)
+        if self.drafting.lacks_guesses:
+            inputs = batch.input_ids[batch.logits_indices]
+            tree, places = self.reader.unpack(inputs, batch.cu_num_logits)
+            self.drafting.read_guesses(tree, logits, places)
 
     def commit(self, batch: Any, num_sampled: torch.Tensor) -> torch.Tensor:
         """Takes in the step's tokens, and returns the slots to draft for."""
         slots: torch.Tensor = batch.idx_mapping
         if batch.has_prefill:
             slots = torch.where(num_sampled > 0, slots, -1)  # Unfinished prefills are padding.
-        self.drafter.commit(slots, None, num_sampled)
-        if batch is self._guessed_batch:
-            self.drafter.recycle(*self._to_recycle)
-        self._guessed_batch = None
+        self.drafting.commit(slots, None, num_sampled)
         return slots
 
     def propose(

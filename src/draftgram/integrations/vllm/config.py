@@ -14,10 +14,10 @@ from vllm.v1.worker.gpu.spec_decode.eagle import config as eagle  # noqa: E402
 from vllm.v1.worker.gpu.spec_decode.mtp import config as mtp  # noqa: E402
 from vllm.v1.worker.gpu.spec_decode.standalone_ar import config as standalone  # noqa: E402
 
+from draftgram.integrations.serving.options import Options, read_options  # noqa: E402
 from draftgram.integrations.serving.support import check_cuda_packages  # noqa: E402
 from draftgram.integrations.vllm.hooks import extend_engine  # noqa: E402
-from draftgram.integrations.vllm.options import Options, read_options  # noqa: E402
-from draftgram.integrations.vllm.plugin import METHOD  # noqa: E402
+from draftgram.integrations.vllm.plugin import METHOD, VARIABLES  # noqa: E402
 from draftgram.kernels.checks import check_int  # noqa: E402
 from draftgram.kernels.errors import BackendError, InputError  # noqa: E402
 from draftgram.kernels.limits import MAX_NODES  # noqa: E402
@@ -45,7 +45,9 @@ class DraftgramConfig(_Drafting):
     def configure(cls, spec: Any) -> None:
         """Runs in the launching process, before any weights are loaded."""
         _check_platform()
-        options = read_options(spec.speculator_options)
+        options = read_options(VARIABLES, spec.speculator_options)
+        # Workers on other machines need not have this environment.
+        spec.speculator_options = options.model_dump(exclude_unset=True)
         if spec.num_speculative_tokens is None:
             spec.num_speculative_tokens = _DEFAULT_DRAFTS
         check_int("num_speculative_tokens", spec.num_speculative_tokens, 1, MAX_NODES - 1)
@@ -117,7 +119,7 @@ def _configure_merge(spec: Any, options: Options) -> None:
         )
     drafts = spec.num_speculative_tokens
     spec.method, spec.custom_method = options.merge, None
-    spec.num_speculative_tokens = min(options.merge_steps, drafts)
+    spec.num_speculative_tokens = options.neural_steps(drafts)
     method = stock.get_method_config_class(spec)
     spec.model = spec.model or method.default_model(spec)
     method.configure(spec)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from draftgram.integrations.vllm.plugin import METHOD
+from draftgram.integrations.vllm.plugin import METHOD, VARIABLES
 
 
 class CorpusEndpoints:
@@ -21,14 +21,14 @@ class CorpusEndpoints:
         if METHOD not in (spec.get("method"), args.spec_method):
             return
         from draftgram.integrations.http import corpus_router
-        from draftgram.integrations.vllm.options import read_options
+        from draftgram.integrations.serving.options import read_options
         from draftgram.integrations.vllm.routes.backend import EngineBackend
 
         router = corpus_router(
             EngineBackend(self._broadcast),
             # vLLM guards /v1 on just this condition.
             guarded_by_host=any(args.api_key or [os.environ.get("VLLM_API_KEY")]),
-            file_root=read_options(spec.get("speculator_options")).file_root,
+            file_root=read_options(VARIABLES, spec.get("speculator_options")).file_root,
         )
         app.include_router(router, prefix="/v1")
 

@@ -41,6 +41,7 @@ INTERNALS = {
     "v1/worker/worker_base.py": ["WorkerBase"],
     f"{_GPU}/states.py": [
         "RequestState.all_token_ids",
+        "RequestState.index_to_req_id",
         "RequestState.last_sampled_tokens",
         "RequestState.num_speculative_steps",
         "RequestState.prefill_len",
@@ -53,7 +54,12 @@ INTERNALS = {
         "InputBatch.input_ids",
         "InputBatch.logits_indices",
     ],
-    f"{_GPU}/model_states/interface.py": ["ModelState.custom_sampler(sampler)"],
+    f"{_GPU}/model_runner.py": [
+        "GPUModelRunner.load_model(...)",
+        "GPUModelRunner.rejection_sampler",
+        "GPUModelRunner.sampler",
+        "GPUModelRunner.speculator",
+    ],
     f"{_GPU}/sample/sampler.py": [
         "Sampler.__call__(logits, input_batch)",
         "Sampler.add_request(req_idx, sampling_params)",

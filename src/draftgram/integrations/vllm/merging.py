@@ -13,13 +13,13 @@ from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
+from draftgram.integrations.serving.chains import ChainReader
 from draftgram.integrations.serving.guesses import Guesses
 from draftgram.integrations.vllm.memory import build_awake
-from draftgram.integrations.vllm.packed import PackedChains
-from draftgram.integrations.vllm.speculator import Drafting
+from draftgram.integrations.vllm.speculator import Speculator
 
 
-class _Merging(Drafting):
+class _Merging(Speculator):
     """vLLM sizes everything for the whole chain, and the draft model runs only its first steps."""
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
@@ -27,13 +27,13 @@ class _Merging(Drafting):
         self.start_drafting(vllm_config, req_states)
         # It would learn from the verdicts on our drafts as if they were its own.
         self.use_acceptance_estimator = False
-        self._steps = min(self.chains.options.merge_steps, self.max_drafts)
+        self._steps = self.chains.drafting.options.neural_steps(self.max_drafts)
         self._last_tokens = req_states.last_sampled_tokens
         build_awake(lambda: self._allocate(device), self.chains.drafter.device)
 
     def _allocate(self, device: torch.device) -> None:
         self._by_depth = [
-            PackedChains(self.max_num_reqs, 1 + depth, device) for depth in range(1 + self._steps)
+            ChainReader(self.max_num_reqs, 1 + depth, device) for depth in range(1 + self._steps)
         ]
         self._best = Guesses(self.max_num_reqs, 1, device)
         # Column 0 is the root's, and the others hold each guess's chance given those before it.

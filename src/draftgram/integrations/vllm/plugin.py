@@ -4,6 +4,8 @@ import re
 import sys
 
 METHOD = "draftgram"
+VARIABLES = "DRAFTGRAM_VLLM"
+"""The start of the options' names in the environment."""
 MERGED_METHODS = {
     "eagle": "EagleConfig",
     "eagle3": "Eagle3Config",

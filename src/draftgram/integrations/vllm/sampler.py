@@ -1,4 +1,4 @@
-"""Our sampler in vLLM's place, through `ModelState.custom_sampler`.
+"""Our sampler in vLLM's place, and the logits that recycling needs.
 
 Bans, temperature, top-k, top-p, min-p, the draw and verification are ours. Grammars, bias,
 penalties and other logits processors stay vLLM's and come first, as do its logprobs.
@@ -7,26 +7,24 @@ penalties and other logits processors stay vLLM's and come first, as do its logp
 from __future__ import annotations
 
 import copy
-import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from vllm.logger import init_logger
-from vllm.v1.worker.gpu.model_states.interface import ModelState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from draftgram.integrations.vllm.chains import Chains
 from draftgram.integrations.vllm.memory import build_awake
-from draftgram.integrations.vllm.plugin import METHOD
 from draftgram.integrations.vllm.verifier import Verifier, take_options
 from draftgram.kernels.errors import InputError
 
 _logger = init_logger("vllm.draftgram")
 
 
-def install_sampler(config: Any) -> None:
+def check_sampler(config: Any) -> None:
     model, method = config.model_config, config.speculative_config.rejection_sample_method
     for name, is_set in (
         ("--return-sampling-mask", model.return_sampling_mask),
@@ -37,39 +35,37 @@ def install_sampler(config: Any) -> None:
     ):
         if is_set:
             raise InputError(f"speculator_options.sampler does not work with {name}")
-    _hook_model_state()
 
 
-@functools.cache
-def _hook_model_state() -> None:
-    """The model chooses its `ModelState` class, so a plugin can reach only their common base."""
-    stock = ModelState.custom_sampler
-
-    def custom_sampler(state: Any, sampler: Any) -> Any:
-        chains = getattr(sampler.req_states, METHOD, None)
-        if chains is None or not chains.options.sampler:
-            return stock(state, sampler)
-        _logger.info("draftgram is sampling")
-        config = state.vllm_config
-        ours = _Sampler(sampler, chains, bool(config.model_config.logits_processors))
-        return ours, _RejectionSampler(ours, config.speculative_config, sampler.req_states.device)
-
-    ModelState.custom_sampler = custom_sampler
+def join_samplers(runner: Any, chains: Chains) -> OurSampler | None:
+    """Replaces the runner's samplers as the options ask. A model that has its own keeps them."""
+    if type(runner.rejection_sampler) is not RejectionSampler:
+        return None
+    if chains.drafting.sampler is None:
+        runner.rejection_sampler = _Recycling(runner.rejection_sampler, chains)
+        return None
+    _logger.info("draftgram is sampling")
+    ours = OurSampler(runner.sampler, chains, bool(runner.model_config.logits_processors))
+    runner.rejection_sampler = _Verifying(runner.rejection_sampler, chains)
+    runner.sampler = runner.rejection_sampler.sampler = ours
+    return ours
 
 
-class _Sampler(Sampler):  # type: ignore[misc]
+class OurSampler(Sampler):  # type: ignore[misc]
     def __init__(self, stock: Any, chains: Chains, has_processors: bool) -> None:
         # The runner reads and updates the stock sampler's states, so they carry over.
         self.__dict__.update(vars(stock))
-        states = stock.req_states
-        self.chains = chains
-        sizes = states.vocab_size, states.max_num_reqs, stock.num_speculative_tokens
-        device = chains.drafter.device
-        self.verifier = build_awake(lambda: Verifier(*sizes, device), device)
+        self.drafting = chains.drafting
+        self.verifier = build_awake(lambda: Verifier(chains.drafting), chains.drafter.device)
         self.has_prefill = True
         self._has_processors = has_processors
 
     def add_request(self, req_idx: int, sampling_params: Any) -> None:
+        """The speculator has admitted each real request, with its output. Profiling adds others."""
+        if req_idx not in self.req_states.index_to_req_id:
+            self.admit(req_idx, sampling_params, ())
+
+    def admit(self, req_idx: int, sampling_params: Any, output: Sequence[int]) -> None:
         theirs = copy.copy(sampling_params)
         ours = take_options(
             theirs,
@@ -79,7 +75,7 @@ class _Sampler(Sampler):  # type: ignore[misc]
         )
         super().add_request(req_idx, theirs)
         seed = int(self.sampling_states.seeds.np[req_idx])  # Alike on all ranks.
-        self.verifier.add(req_idx, replace(ours, seed=seed), self.chains.newest_output)
+        self.drafting.start_sampling(req_idx, replace(ours, seed=seed), output)
 
     def __call__(self, logits: torch.Tensor, input_batch: Any) -> Any:
         self.has_prefill = input_batch.has_prefill
@@ -107,11 +103,19 @@ class _Sampler(Sampler):  # type: ignore[misc]
         return torch.where(is_over, idx_mapping, -1)
 
 
-class _RejectionSampler(RejectionSampler):  # type: ignore[misc]
+class _Recycling(RejectionSampler):  # type: ignore[misc]
+    def __init__(self, stock: Any, chains: Chains) -> None:
+        self.__dict__.update(vars(stock))
+        self._chains = chains
+
     def __call__(self, logits: torch.Tensor, input_batch: Any, *args: Any) -> Any:
         self._batch = input_batch
-        return super().__call__(logits, input_batch, *args)
+        output = super().__call__(logits, input_batch, *args)
+        self._chains.read_guesses(input_batch, logits)
+        return output
 
+
+class _Verifying(_Recycling):
     def _verify(
         self,
         logits: torch.Tensor,
@@ -130,10 +134,7 @@ class _RejectionSampler(RejectionSampler):  # type: ignore[misc]
         )
         if batch.has_prefill:
             slots = sampler.past_prefill(idx_mapping, pos[cu_num_logits[1:] - 1])
-        tree, _ = sampler.chains.packed.unpack(draft_sampled, cu_num_logits)
-        guesses = None
+        tree, _ = self._chains.reader.unpack(draft_sampled, cu_num_logits)
         # vLLM verifies a very large batch in parts. Its guesses then take a pass of their own.
-        if sampler.chains.guesses is not None and len(idx_mapping_np) == batch.num_reqs:
-            guesses = sampler.chains.guesses.buffers(*tree.tokens.shape)
-            sampler.chains.keep_guesses(batch, tree, *guesses)
-        return logits, *sampler.verifier.verify(slots, tree, logits, cu_num_logits, guesses)
+        is_whole = len(idx_mapping_np) == batch.num_reqs
+        return logits, *sampler.verifier.verify(slots, tree, logits, cu_num_logits, is_whole)

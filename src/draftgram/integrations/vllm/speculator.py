@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -11,49 +12,40 @@ from vllm.logger import init_logger
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
+from draftgram.integrations.serving.options import Options
 from draftgram.integrations.vllm.chains import Chains
-from draftgram.integrations.vllm.hooks import show_logits
+from draftgram.integrations.vllm.hooks import around
 from draftgram.integrations.vllm.memory import build_awake
-from draftgram.integrations.vllm.options import Options, read_options
 from draftgram.integrations.vllm.plugin import METHOD
 from draftgram.integrations.vllm.recurrent import check_recurrent_layers
 from draftgram.integrations.vllm.routes.corpus_calls import WorkerCorpora
+from draftgram.integrations.vllm.sampler import OurSampler, check_sampler, join_samplers
 
 # Under vLLM's name, since only its own loggers print at INFO.
 _logger = init_logger("vllm.draftgram")
 
 
-class Drafting(BaseSpeculator):  # type: ignore[misc]
+class Speculator(BaseSpeculator):  # type: ignore[misc]
     """The requests' side of a speculator, whether it drafts alone or beside a draft model."""
+
+    sampler: OurSampler | None = None
 
     def start_drafting(self, vllm_config: Any, req_states: Any) -> None:
         spec = vllm_config.speculative_config
-        options = read_options(spec.speculator_options)
+        options = Options(**spec.speculator_options)
         if options.sampler:
-            from draftgram.integrations.vllm.sampler import install_sampler
-
-            install_sampler(vllm_config)
+            check_sampler(vllm_config)
         tokenizer = cached_tokenizer_from_config(vllm_config.model_config)
         self.chains, self.corpora = build_awake(
             lambda: _build(req_states, options, tokenizer), req_states.all_token_ids.gpu.device
         )
-        # The request states are all that vLLM's sampler and its speculator have in common.
-        setattr(req_states, METHOD, self.chains)
-        if self.chains.guesses is not None:
-            show_logits()
+        _extend_runner()
         self._layers = vllm_config.compilation_config.static_forward_context
         self.max_drafts: int = spec.num_speculative_tokens
         self.enable_adaptive_verification: bool = spec.enable_adaptive_verification
         self.draft_token_confidence_probs = self.chains.confidences
-        drafter = self.chains.drafter
-        _logger.info(
-            "draftgram is drafting %d tokens a step on %s%s, in %.0f MiB, with the corpora %s",
-            self.max_drafts,
-            drafter.device,
-            f", merged with {options.merge}" if options.merge else "",
-            drafter.memory_bytes / 2**20,
-            drafter.corpora.list(),
-        )
+        described = self.chains.drafting.describe()
+        _logger.info("draftgram is drafting %d tokens a step %s", self.max_drafts, described)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         """This is the first call after the model's layers have been built."""
@@ -63,6 +55,9 @@ class Drafting(BaseSpeculator):  # type: ignore[misc]
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
         self.chains.add(req_index, new_req_data)
+        if self.sampler is not None and new_req_data.sampling_params is not None:
+            output = new_req_data.prefill_token_ids[new_req_data.prompt_len :]
+            self.sampler.admit(req_index, new_req_data.sampling_params, output)
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         super().on_requests_finished(finished_req_ids)
@@ -78,7 +73,7 @@ class Drafting(BaseSpeculator):  # type: ignore[misc]
         super().shutdown()
 
 
-class DraftgramSpeculator(Drafting):
+class DraftgramSpeculator(Speculator):
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         self.start_drafting(vllm_config, req_states)
 
@@ -110,7 +105,19 @@ class DraftgramSpeculator(Drafting):
 
 def _build(states: Any, options: Options, tokenizer: Any) -> tuple[Chains, WorkerCorpora]:
     chains = Chains(states, options, tokenizer, get_tp_group().cpu_group)
-    corpora, device = WorkerCorpora(chains.drafter), chains.drafter.device
+    corpora, device = WorkerCorpora(chains.drafting), chains.drafter.device
     if device.type == "cuda" and METHOD in (envs.VLLM_PLUGINS or ()):  # The routes are on.
         corpora.reserve(device)
     return chains, corpora
+
+
+@functools.cache
+def _extend_runner() -> None:
+    """A speculator is shown neither the samplers nor the logits. Its model runner has both."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    @around(GPUModelRunner)
+    def load_model(stock: Any, runner: Any, *args: Any, **kwargs: Any) -> None:
+        stock(runner, *args, **kwargs)
+        if isinstance(runner.speculator, Speculator):
+            runner.speculator.sampler = join_samplers(runner, runner.speculator.chains)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from draftgram.integrations.serving.drafting import Drafting
 from draftgram.kernels.errors import InputError
 from draftgram.kernels.tree import DraftTree
 from draftgram.sampler.params import SamplingParams
-from draftgram.sampler.sampler import Sampler
-
-_ANY_PROMPT = (0,)
 
 
 def take_options(
@@ -51,16 +48,11 @@ def take_options(
 class Verifier:
     """Knows no stop tokens and no lengths: vLLM's scheduler ends the requests."""
 
-    def __init__(
-        self, vocab_size: int, max_requests: int, max_nodes: int, device: torch.device
-    ) -> None:
-        self._sampler = Sampler(vocab_size, max_requests, max_nodes, device=device, max_logprobs=0)
+    def __init__(self, drafting: Drafting) -> None:
+        assert drafting.sampler is not None
+        self._drafting, self._sampler = drafting, drafting.sampler
         # Beside a zero of this type, `maximum` also widens the tokens, in the same launch.
-        self._zero = torch.zeros(1, dtype=torch.int64, device=device)
-
-    def add(self, slot: int, params: SamplingParams, output_ids: Sequence[int]) -> None:
-        """The prompt matters only to penalties, and those stay vLLM's."""
-        self._sampler.add_request(slot, _ANY_PROMPT, params, output_ids)
+        self._zero = torch.zeros(1, dtype=torch.int64, device=self._sampler.device)
 
     def sample(self, slots: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         """int64 `[B, 1]`, from `[B, V]` logits."""
@@ -72,7 +64,7 @@ class Verifier:
         chains: DraftTree,
         logits: torch.Tensor,
         starts: torch.Tensor,
-        guesses: tuple[torch.Tensor, torch.Tensor] | None = None,
+        is_whole_batch: bool = True,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns int64 `[B, N]` tokens and int32 `[B]` counts, in tensors of their own.
 
@@ -80,15 +72,6 @@ class Verifier:
         """
         parents = torch.where(chains.tokens < 0, -1, chains.parents)
         chains = DraftTree(chains.tokens, parents, None, chains.sizes)
-        tokens, probs = guesses or (None, None)
-        out = self._sampler.verify(
-            slots,
-            chains,
-            logits,
-            row_offsets=starts,
-            guesses=tokens,
-            guess_probs=probs,
-            all_rows=True,
-        )
+        out = self._drafting.verify(slots, chains, logits, starts, is_whole_batch=is_whole_batch)
         # vLLM has no way to fail one request, and would wait for ever on one without a token.
         return torch.maximum(out.tokens, self._zero), out.counts.clamp(min=1)

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from draftgram.integrations.transformers.tree_batch import SavedRow, StepLogits,
 from draftgram.kernels.limits import MAX_NODES
 from draftgram.kernels.sampling.top_tokens import top_tokens
 from draftgram.kernels.tree import DraftTree
+from draftgram.sampler.hints.refining import propose_refined
 from draftgram.sampler.sampler import Sampler
 
 _PROMPT_GUESSES = 512
@@ -168,10 +170,12 @@ class Speculator:
         even = rows == 1 or (self.batch.packed and not draining and not in_lockstep)
         if even:
             options["cost"] = curve
-        tree = drafter.propose(slots, **options)
+        propose = partial(drafter.propose, slots, **options)
         # Asking the grammar at every node takes a round trip a level, which only a CPU affords.
-        while sampler and hints is not None and slots.is_cpu and sampler.refine_hints(slots, tree):
-            tree = drafter.propose(slots, **options)
+        if sampler and hints is not None and slots.is_cpu:
+            tree = propose_refined(propose, partial(sampler.refine_hints, slots))
+        else:
+            tree = propose()
         if even:
             return tree
         # The drafter learns from the tree that it offered, so it must make the cut itself.

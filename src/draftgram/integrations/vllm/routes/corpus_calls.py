@@ -14,8 +14,7 @@ import torch
 from draftgram.corpus.readers.files import tokenize_documents
 from draftgram.corpus.store.change import CorpusLoad
 from draftgram.corpus.store.loader import CorpusInput, RootedPath
-from draftgram.drafter.drafter import Drafter
-from draftgram.integrations.reports import CorpusReport
+from draftgram.integrations.serving.drafting import Drafting
 from draftgram.kernels.errors import CorpusError, DraftgramError
 
 WORKER_METHOD = "draftgram_corpora"
@@ -42,8 +41,8 @@ def answer_call(worker: Any, name: str, arguments: list[Any]) -> Answer | None:
 
 
 class WorkerCorpora:
-    def __init__(self, drafter: Drafter) -> None:
-        self._drafter, self._store = drafter, drafter.corpora
+    def __init__(self, drafting: Drafting) -> None:
+        self._drafting, self._store = drafting, drafting.drafter.corpora
         self._loads: dict[str, CorpusLoad] = {}
         self._reserved: torch.Tensor | None = None
 
@@ -95,4 +94,4 @@ class WorkerCorpora:
         self._store.remove(corpus_id)
 
     def report(self) -> dict[str, Any]:
-        return CorpusReport.of(self._drafter).to_json()
+        return self._drafting.report().to_json()

@@ -1,4 +1,4 @@
-"""vLLM packs the chains of a step end to end. This reads them as a `DraftTree`."""
+"""Reads an engine's chains of drafts, side by side or packed end to end, as a `DraftTree`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import torch
 from draftgram.kernels.tree import DraftTree
 
 
-class PackedChains:
+class ChainReader:
     def __init__(self, max_requests: int, width: int, device: torch.device) -> None:
         self.width = width
         self._nodes = torch.arange(width, dtype=torch.int32, device=device)

@@ -1,0 +1,141 @@
+"""What both engines get from the serving core: tenants stay apart, and ranks stay together."""
+
+import itertools
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+import draftgram as dg
+from draftgram.integrations.serving.requests import Tenant
+from tests.integrations.serving.tools import make_drafting
+
+VOCAB, NODES = 211, 5
+TEXT = list(range(100, 140))
+TENANTS = [
+    Tenant(),
+    Tenant("a"),
+    Tenant("b"),
+    Tenant(None, ("a",)),
+    Tenant("a", ("lora", "path")),
+    Tenant("b", ("lora", "path")),
+    Tenant("a", ("lora", "other path")),
+    Tenant("a", ("other", "path")),
+    Tenant('["a", "lora", "path"]'),
+    Tenant("\ud800"),
+]
+
+
+def core(device="cpu", **options):
+    return make_drafting(device, VOCAB, 3, NODES, **options)
+
+
+def ints(drafting, values):
+    return torch.tensor(values, device=drafting.drafter.device)
+
+
+def generate(drafting, tenant):
+    drafting.add(0, [3], (), tenant, None)
+    for token in TEXT:
+        drafting.commit(ints(drafting, [0]), ints(drafting, [[token]]), ints(drafting, [1]))
+    drafting.finish([0])
+
+
+def continues_text(drafting, tenant, fields=None):
+    drafting.add(2, [1, *TEXT[:10]], (), tenant, fields)
+    return drafting.drafter.propose(ints(drafting, [2])).tokens[0, 1:].tolist() == TEXT[10:14]
+
+
+@pytest.mark.parametrize("writer", TENANTS, ids=ascii)
+def test_a_response_is_drafted_for_its_own_salt_and_adapter_alone(device, writer):
+    drafting = core(device)
+    generate(drafting, writer)
+    assert [reader for reader in TENANTS if continues_text(drafting, reader)] == [writer]
+
+
+def test_an_empty_salt_is_no_salt_and_a_lone_salt_is_its_namespace():
+    assert Tenant("").namespace == Tenant().namespace == ""
+    assert Tenant("team one").namespace == "team one"
+
+
+@pytest.mark.parametrize(
+    ("history", "writer", "reader"),
+    [
+        (True, None, Tenant()),
+        (True, Tenant(), None),
+        (True, None, None),
+        (False, Tenant(), Tenant()),
+    ],
+)
+def test_an_unknown_tenant_and_a_server_without_history_share_nothing(history, writer, reader):
+    drafting = core(history=history)
+    generate(drafting, writer)
+    assert not continues_text(drafting, reader)
+
+
+@pytest.mark.parametrize(
+    ("named", "is_drafted"),
+    [(None, True), ("text", True), (["other", "text"], True), (["other"], False), ([], False)],
+)
+def test_a_request_drafts_only_from_the_corpora_that_it_names(device, named, is_drafted):
+    drafting = core(device)
+    drafting.drafter.corpora.add("text", [TEXT])
+    drafting.drafter.corpora.add("other", [[1, 2, 3]])
+    assert continues_text(drafting, Tenant(), {"draftgram_corpora": named}) == is_drafted
+
+
+@pytest.mark.parametrize("named", [7, ["text", 7], {"text": 1}, ["text"] * 3, ["text", "\ud800"]])
+def test_a_bad_list_of_corpora_names_none_and_is_logged(named, caplog):
+    drafting = core(max_corpora=2)
+    drafting.drafter.corpora.add("text", [TEXT])
+    assert not continues_text(drafting, Tenant(), {"draftgram_corpora": named})
+    assert "draftgram_corpora" in caplog.text
+
+
+def test_ranks_free_slots_in_one_order_however_their_sets_are_ordered():
+    drafting = core()
+    drafting.drafter.finish_request = finish = Mock()
+    for order in itertools.permutations(range(3)):
+        drafting.finish(order)
+    assert [call.args[0] for call in finish.call_args_list] == [0, 1, 2] * 6
+
+
+def test_ranks_load_and_pin_their_start_up_corpora_in_one_order(tmp_path):
+    (tmp_path / "text.jsonl").write_text(str(TEXT))
+    for names in ("ab", "ba"):
+        drafting = core(corpora=dict.fromkeys(names, str(tmp_path / "text.jsonl")))
+        info = drafting.drafter.corpora.info()
+        assert list(info) == ["a", "b"] and all(corpus.pinned for corpus in info.values())
+        assert continues_text(drafting, Tenant())
+
+
+def test_a_start_up_corpus_that_does_not_load_stops_the_start(tmp_path):
+    with pytest.raises(dg.CorpusError, match=r"'docs'.*absent\.jsonl"):
+        core(corpora={"docs": str(tmp_path / "absent.jsonl")})
+
+
+@pytest.mark.parametrize("sampler", [False, True])
+def test_a_steps_guesses_are_recycled_by_its_commit_alone(device, sampler):
+    drafting = core(device, recycle=1, sampler=sampler)
+    drafting.drafter.recycle = recycle = Mock(wraps=drafting.drafter.recycle)
+    drafting.add(0, [5] * 9, (), Tenant(), None)
+    slots, logits = ints(drafting, [0]), 20 * torch.eye(VOCAB, device=device)[[5, 5, 5, 5, 9]]
+    tree = drafting.drafter.propose(slots)
+    assert drafting.lacks_guesses
+    if sampler:
+        drafting.start_sampling(0, dg.SamplingParams(temperature=0), ())
+        assert drafting.verify(slots, tree, logits[None]).tokens.tolist() == [[5, 5, 5, 5, 9]]
+    else:
+        drafting.read_guesses(tree, logits)
+    assert not drafting.lacks_guesses
+    for _ in range(2):
+        drafting.commit(slots, ints(drafting, [[5]]), ints(drafting, [1]))
+    ((_, guesses, _),) = (call.args for call in recycle.call_args_list)
+    assert guesses.flatten().tolist() == [5, 5, 5, 5, 9]
+
+
+def test_the_report_counts_the_memory_of_every_part():
+    bare = core(hint_nodes=0)
+    assert bare.report().drafts.memory_bytes == bare.drafter.memory_bytes
+    for part in ({"hint_nodes": 1}, {"sampler": True}, {"recycle": 8}):
+        assert core(**{"hint_nodes": 0} | part).report().drafts.memory_bytes > bare.memory_bytes
