@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
 import torch
 
+from draftgram.kernels.hints import GrammarHints
 from draftgram.kernels.tree import DraftTree
+from draftgram.sampler.hints.ahead import HintGraph, Scout
 from draftgram.sampler.hints.refining import propose_refined
 from draftgram.sampler.hints.spelling import Spelling
 from draftgram.sampler.hints.table import HintTable
@@ -19,7 +21,7 @@ from draftgram.sampler.masks.matcher import UNCONSTRAINED, Path, Scratch
 from draftgram.sampler.masks.table import MaskTable
 from draftgram.sampler.masks.transfer import Upload
 
-_MAX_REQUEST_NODES = 64
+_MAX_REQUEST_NODES = 128
 _MASK_ROWS = 1024
 _MAX_REFINEMENTS = 2
 
@@ -81,6 +83,14 @@ class EngineGrammar(ABC):
         return not self.grammar.is_terminated()
 
 
+def make_scout(tokenizer: Any, vocab_size: int) -> Scout:
+    """For a process that has the grammars but no device. It sends what it finds to `publish`."""
+    # Equal masks become one object, which is hashed once and pickled once.
+    first_seen = lru_cache(_MASK_ROWS)(bytes)
+    scratch = Scratch(1, -(-vocab_size // 32), lambda bits: first_seen(bits.tobytes()))
+    return Scout(Spelling(tokenizer, vocab_size), scratch, vocab_size, _MAX_REQUEST_NODES)
+
+
 class EngineHints:
     """Every slot's hints, on the drafter's device. `tensors` is for `Drafter.propose`."""
 
@@ -97,6 +107,14 @@ class EngineHints:
         self._shape = partial(HintShape.for_batch, self._spelling, *limits)
         self.tensors, self.drop = self._table.tensors, self._table.drop
         self.nbytes = upload.nbytes + masks.tensor.nbytes + self._table.nbytes
+
+    def in_use(self) -> GrammarHints | None:
+        """None while no slot has hints, which spares the drafter a look at them."""
+        return self.tensors if len(self._table) else None
+
+    def publish(self, graphs: Mapping[int, HintGraph]) -> None:
+        """Takes the hints that were found a step ahead, by slot. It waits for no device."""
+        self._table.publish({slot: one.spell_out(self._spelling) for slot, one in graphs.items()})
 
     def propose(
         self,

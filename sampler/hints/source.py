@@ -10,8 +10,9 @@ import torch
 
 from draftgram.kernels.hints import GrammarHints
 from draftgram.kernels.tree import DraftTree
+from draftgram.sampler.hints.ahead import STEP_QUESTIONS, Scout
 from draftgram.sampler.hints.spelling import Spelling
-from draftgram.sampler.hints.table import HintTable
+from draftgram.sampler.hints.table import HintTable, SlotHints
 from draftgram.sampler.hints.tree import HintShape, HintTree, Stem
 from draftgram.sampler.masks.budget import Stopwatch
 from draftgram.sampler.masks.matcher import Scratch
@@ -21,7 +22,7 @@ from draftgram.sampler.masks.task import Batch, Task
 _MAX_NODES = 256
 
 
-_Found: TypeAlias = tuple[Task, HintTree | Stem | None]
+_Found: TypeAlias = tuple[Task, SlotHints | None]
 """A request's hints, or None if its grammar failed or had no time at all."""
 
 
@@ -35,6 +36,8 @@ class HintSource:
         self._spelling = spelling = Spelling(tokenizer, feed.vocab_size)
         scratch = Scratch(1, masks.table.words, masks.table.intern)
         self._shape = partial(HintShape.for_batch, spelling, scratch, capacity, feed.max_nodes)
+        self._make_scout = partial(Scout, spelling, scratch, feed.vocab_size, capacity)
+        self._scout: Scout | None = None
         self._latest: dict[int, _Found] = {}
         self._ahead: dict[int, _Found] = {}
         self.tensors = self._table.tensors
@@ -80,7 +83,8 @@ class HintSource:
 
     def ahead(self, slots: torch.Tensor, host_slots: Sequence[int] | None) -> GrammarHints | None:
         """Hands over what was found below the last prepared trees, and has the next searched."""
-        self._masks.follow_up = self._look_ahead
+        self._scout = self._scout or self._make_scout()
+        self._masks.follow_up = partial(self._look_ahead, self._scout)
         if not self._has_grammar(slots, host_slots):
             return None
         self._matchers.take_back()
@@ -99,14 +103,17 @@ class HintSource:
         self._feed.check(slots, None)
         return self._matchers.without_grammar(slots, host_slots) is None
 
-    def _look_ahead(self, batch: Batch) -> None:
-        shape = self._shape(len(batch.tasks))
+    def _look_ahead(self, scout: Scout, batch: Batch) -> None:
         for task in batch.tasks.values():
             # The masks' own watch is being read by the step meanwhile.
-            own = Task(task.entry, task.matcher, Stopwatch(task.watch.allowance))
-            self._ahead[task.entry.slot] = _grow(own, HintTree(task.matcher, shape), guess=True)
+            entry, watch, graph = task.entry, Stopwatch(task.watch.allowance), None
+            own, share = Task(entry, task.matcher, watch), STEP_QUESTIONS // len(batch.tasks)
+            if watch.allowance > 0:
+                drafts = entry.tokens, entry.parents
+                graph = own.run(scout.search, task.matcher, *drafts, share, watch.expired)
+            self._ahead[entry.slot] = own, graph and graph.spell_out(self._spelling)
 
-    def _settle(self, found: Sequence[_Found]) -> dict[int, HintTree | Stem]:
+    def _settle(self, found: Sequence[_Found]) -> dict[int, SlotHints]:
         """Charges each request for its hints, and returns those that were finished in time."""
         self._matchers.budget.agree([task.watch for task, _ in found])
         finished = {}
@@ -120,13 +127,13 @@ class HintSource:
         return finished
 
 
-def _has_news(hints: HintTree | Stem) -> bool:
+def _has_news(hints: SlotHints) -> bool:
     return isinstance(hints, HintTree) and bool(hints.new_masks)
 
 
-def _grow(task: Task, tree: HintTree, guess: bool = False) -> _Found:
+def _grow(task: Task, tree: HintTree) -> _Found:
     entry, watch = task.entry, task.watch
     if watch.allowance <= 0:
         return task, None
-    is_news = task.run(tree.grow, entry.tokens, entry.parents, watch.expired, guess)
+    is_news = task.run(tree.grow, entry.tokens, entry.parents, watch.expired)
     return task, None if is_news is None else tree

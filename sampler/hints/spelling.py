@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
 from functools import cache, lru_cache
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +16,7 @@ FORCED_CHARACTERS = 128
 
 _CACHED_TEXTS = 16_384
 _CACHED_MASKS = 1024
-_FEW_TOKENS = 32
-_PROSE = re.compile(r"[\w .,:;!?'()/@-]+")
+PROSE_TEXT = re.compile(r"[\w .,:;!?'()/@-]+")
 
 
 class Run(NamedTuple):
@@ -30,7 +28,7 @@ class Run(NamedTuple):
 
 
 class Spelling:
-    """Its public members are cached. Without a transformers tokenizer, they know nothing."""
+    """Its answers are cached. Without a transformers tokenizer, it knows nothing."""
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self._tokenizer: Any = tokenizer if hasattr(tokenizer, "convert_ids_to_tokens") else None
@@ -46,9 +44,15 @@ class Spelling:
         self.control_tokens = frozenset(tokenizer.all_special_ids if callable(added) else added)
         self.run = lru_cache(_CACHED_TEXTS)(self._run)
         self.rivals = lru_cache(_CACHED_MASKS)(self._rivals)
-        self.choices = lru_cache(_CACHED_MASKS)(self._choices)
         self.is_prose = cache(self._is_prose)
         self.is_free_text = lru_cache(_CACHED_MASKS)(_allows_most)
+
+    def texts(self) -> list[str]:
+        """Each token's text in mid-line. Control tokens and padding have none."""
+        texts, skipped = [""] * self._vocab_size, len(self._decode(self._anchor))
+        for token in set(self._ids.tolist()) - self.control_tokens:
+            texts[token] = self._decode([*self._anchor, token])[skipped:]
+        return texts
 
     def _run(self, text: str) -> Run:
         """No tokens if the tokenizer cannot encode the text as it stands."""
@@ -74,29 +78,11 @@ class Spelling:
             allowed[ids[place]] |= pieces[place] == piece[:end]
         return np.packbits(allowed, bitorder="little").tobytes()
 
-    def _choices(self, mask: bytes) -> Sequence[int]:
-        """The likeliest tokens of a mask that allows few: those that begin no other."""
-        words = np.frombuffer(mask, np.uint32)
-        if self._tokenizer is None or np.count_nonzero(words) > _FEW_TOKENS:
-            return ()
-        tokens = []
-        indices = words.nonzero()[0]
-        for index, word in zip(indices.tolist(), words[indices].tolist(), strict=True):
-            while word:
-                tokens.append(32 * index + (word & -word).bit_length() - 1)
-                word &= word - 1
-        if len(tokens) > _FEW_TOKENS:
-            return ()
-        tokens = [token for token in tokens if token < self._vocab_size]
-        pieces = (piece or "" for piece in self._tokenizer.convert_ids_to_tokens(tokens))
-        pairs = pairwise([*sorted(zip(pieces, tokens, strict=True)), ("", -1)])
-        return [token for (text, token), (after, _) in pairs if not after.startswith(text)]
-
     def _is_prose(self, token: int) -> bool:
         """Whether the token has only words and punctuation, which seldom end free text."""
         if self._codec is None or token in self.control_tokens:
             return False
-        return _PROSE.fullmatch(self._decode([token])) is not None
+        return PROSE_TEXT.fullmatch(self._decode([token])) is not None
 
     def _encode(self, text: str) -> list[int]:
         try:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TypeAlias
 
 import numpy as np
 
 from draftgram.kernels.hints import GrammarHints
+from draftgram.sampler.hints.ahead import HintGraph
 from draftgram.sampler.hints.tree import NODE_WORDS, HintTree, Stem
 from draftgram.sampler.masks.table import MaskTable
 from draftgram.sampler.masks.transfer import Upload
+
+SlotHints: TypeAlias = HintTree | Stem | HintGraph
 
 
 class HintTable:
@@ -24,9 +28,12 @@ class HintTable:
         self._words = nodes.view(max_requests, -1)
         self.tensors = GrammarHints(self._heads[0], self._heads[1], nodes, masks.tensor)
         self.nbytes = self._heads.nbytes + nodes.nbytes
-        self._pinned: dict[int, tuple[HintTree | Stem, list[int]]] = {}
+        self._pinned: dict[int, tuple[SlotHints, list[int]]] = {}
 
-    def publish(self, trees: Mapping[int, HintTree | Stem]) -> None:
+    def __len__(self) -> int:
+        return len(self._pinned)
+
+    def publish(self, trees: Mapping[int, SlotHints]) -> None:
         """Writes new or grown hints, by slot."""
         if not trees:
             return

@@ -119,16 +119,11 @@ class HintTree:
         self._shape = shape
 
     def grow(
-        self,
-        tokens: Sequence[int],
-        parents: Sequence[int],
-        spent: Callable[[], bool],
-        guess: bool = False,
+        self, tokens: Sequence[int], parents: Sequence[int], spent: Callable[[], bool]
     ) -> bool:
         """Adds a draft tree's nodes, then the text forced after each. Says if there is news.
 
-        It stops asking once `spent` says so. With `guess`, it also tries the choices where nothing
-        is forced but little is allowed.
+        It stops asking once `spent` says so.
         """
         if not self.questions:
             self.length = self.grammar.length
@@ -137,13 +132,8 @@ class HintTree:
         for token, parent in zip(tokens[1:], parents[1:], strict=True):
             above = places[parent] if parent >= 0 else -1
             places.append(self._child(above, token, spent) if above >= 0 else -1)
-        forks = [fork for fork in self._exact.items() if fork[0] not in self._runs] if guess else ()
         if self._runs:
             self._follow_runs(spent)
-        for node, mask in forks:
-            for token in self._shape.spelling.choices(mask):
-                self._child(node, token, spent)
-                self._follow_runs(spent)
         return bool(self.new_masks)
 
     def pin(self, table: MaskTable) -> list[int]:

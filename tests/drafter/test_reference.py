@@ -8,6 +8,7 @@ import draftgram as dg
 from draftgram.corpus.history import namespace_salt
 from draftgram.corpus.store.table import Counter
 from draftgram.kernels.drafting.state import TUNING, download
+from draftgram.kernels.hints import JUMP
 from tests.drafter.tools import VOCAB, commit, ints, natural_text, propose, small_drafter
 from tests.reference import drafter as reference
 from tests.reference import rounds
@@ -226,6 +227,28 @@ def test_hints_equal_the_reference(device):
     hints = dg.GrammarHints(*(ints(twin.drafter, values) for values in tensors), masks)
     paths = {(): Hint(900), (900,): Hint(7, {1, 2, 7}), (900, 7): Hint(None, {0, 2})}
     twin.check_propose([0], {"hints": paths}, hints=hints)
+
+
+@pytest.mark.parametrize(
+    ("committed", "forced"),
+    [([3], 900), ([1], 901), ([2, 1, 1, 7], 902), ([2, 4], None), ([7], None), ([1] * 129, None)],
+    ids=["child first", "jump", "loop", "outside the mask", "bad target", "too old"],
+)
+def test_jumps_lead_through_the_hints_as_in_the_reference(device, committed, forced):
+    twin = Twin(device, max_nodes=4)
+    twin.add_request(0, [9] * 5 + committed)
+    masks = torch.zeros(2, -(-VOCAB // 32), dtype=torch.int32, device=device)
+    masks[:, 0] = ints(twin.drafter, [0b1110, 0b10000000])
+    nodes = [[0, -1, -1, -1], [JUMP, 0, 3, 0], [3, 0, 900, -1], [50, 0, 901, -1]]
+    nodes += [[JUMP, 3, 3, 0], [7, 3, 902, -1], [JUMP, 0, 99, 1], [JUMP, 3, 2, 5]]
+    tensors = [5] * 4, [len(nodes), 0, 0, 0], [nodes] * 4
+    hints = dg.GrammarHints(*(ints(twin.drafter, values) for values in tensors), masks)
+    paths = {} if forced is None else {(): Hint(forced)}
+    if forced == 901:  # The draft can loop there too.
+        paths = {(1,) * count: Hint(901) for count in range(4)}
+    twin.check_propose([0], {"hints": paths}, hints=hints)
+    drafted = twin.drafter.propose(ints(twin.drafter, [0]), hints=hints).tokens[0].tolist()
+    assert {900, 901, 902}.intersection(drafted) == {forced} - {None}
 
 
 @pytest.mark.parametrize("seed", range(4))

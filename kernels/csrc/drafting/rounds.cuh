@@ -106,9 +106,10 @@ struct Growth {
   }
 
   DG_FN Task task_below(const Warp& warp, const Task& above, int parent, int32_t token) const {
+    const int hint_node = shared.survey.hints.child(warp, state, hints, above.hint_node, token);
     return {token,
             0.0f,
-            static_cast<int16_t>(shared.survey.hints.child(warp, above.hint_node, token)),
+            static_cast<int16_t>(hint_node),
             static_cast<int8_t>(shared.survey.merged.child(warp, above.merged_node, token)),
             static_cast<int8_t>(parent),
             static_cast<int8_t>(above.depth + 1),
@@ -132,7 +133,8 @@ struct Growth {
     const Survey& survey = shared.survey;
     const Text context = survey.context.text;
     const int hint_node =
-        survey.hints.size ? survey.hints.reach(warp, hints.lengths[slot], context) : -1;
+        survey.hints.size ? survey.hints.reach(warp, state, hints, hints.lengths[slot], context)
+                          : -1;
     warp.once([&] {
       uint32_t best = survey.context.root_lead;
       for (int kind = 0; kind < kFollowedTexts; ++kind) {

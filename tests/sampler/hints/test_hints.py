@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import draftgram as dg
+from draftgram.kernels.hints import JUMP
 from tests.sampler import decoding as d
 
 ways = pytest.mark.parametrize("way", d.WAYS)
@@ -15,12 +16,13 @@ TEXT = '{"name": "the", "colour": "green", "tags": [true, false]}'
 
 
 def read(hints, slot):
-    """The slot's hints as {path: (forced token, allowed tokens or None)}."""
+    """The slot's hints as {path: (forced token, allowed tokens or None)}, without the jumps."""
     paths, found = [], {}
     for token, parent, forced, row in hints.nodes[slot, : hints.sizes[slot]].tolist():
         paths.append((*paths[parent], token) if paths else ())
-        found[paths[-1]] = forced, d.mask_tokens(hints.masks[row]) if row >= 0 else None
-    assert len(found) == len(paths)
+        if token != JUMP:
+            assert paths[-1] not in found
+            found[paths[-1]] = forced, d.mask_tokens(hints.masks[row]) if row >= 0 else None
     return found
 
 

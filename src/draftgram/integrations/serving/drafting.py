@@ -80,6 +80,8 @@ class Drafting:
         # Engines keep request ids in sets, whose order differs between ranks.
         for slot in sorted(slots):
             self.drafter.finish_request(slot)
+            if self.hints is not None:
+                self.hints.drop(slot)
 
     def verify(
         self,

@@ -20,13 +20,17 @@ def is_in(fields: Any) -> bool:
     return isinstance(fields, Mapping) and FIELD in fields
 
 
+def text_ids(text: str, tokenizer: Any, max_tokens: int) -> list[int]:
+    # JSON can carry half a surrogate pair, which tokenizers refuse.
+    text = text[: max_tokens * _CHARACTERS_PER_TOKEN].encode(errors="replace").decode()
+    return list(tokenizer.encode(text, add_special_tokens=False)[:max_tokens])
+
+
 def encoded(fields: Mapping[str, Any], tokenizer: Any, max_tokens: int) -> dict[str, Any]:
     """Runs in the API's process, where a long text holds up no decoding."""
     prediction = fields[FIELD]
     if isinstance(prediction, str) and tokenizer is not None:
-        # JSON can carry half a surrogate pair, which tokenizers refuse.
-        text = prediction[: max_tokens * _CHARACTERS_PER_TOKEN].encode(errors="replace").decode()
-        prediction = tokenizer.encode(text, add_special_tokens=False)
+        prediction = text_ids(prediction, tokenizer, max_tokens)
     return {**fields, FIELD: prediction[:max_tokens] if _is_list(prediction) else prediction}
 
 

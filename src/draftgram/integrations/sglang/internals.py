@@ -15,6 +15,9 @@ INTERNALS = {
         "hybrid_kda_config(model_config)",
         "mambaish_config(model_config)",
     ],
+    "srt/entrypoints/openai/serving_chat.py": [
+        "OpenAIServingChat.handle_request(request, raw_request)"
+    ],
     "srt/layers/logits_processor.py": [
         "LogitsProcessorOutput.gather_vocab_shard()",
         "LogitsProcessorOutput.next_token_logits_layout",

@@ -8,6 +8,7 @@ from typing import Any
 
 from draftgram.corpus.paths import open_file
 from draftgram.integrations.reports import CorpusReport
+from draftgram.integrations.sglang.chat import handle_chat
 from draftgram.integrations.sglang.options import server_options
 from draftgram.integrations.sglang.registry import apply_hooks
 from draftgram.kernels.errors import CorpusError
@@ -40,7 +41,7 @@ async def _add_under_root(add: Any, manager: Any, request: Any) -> Any:
 
 @functools.cache
 def open_routes() -> None:
-    """Opens the corpus routes beside any worker, and adds a route for metrics."""
+    """Opens the corpus routes beside any worker, takes predictions, and serves the metrics."""
     from sglang.srt.managers import tokenizer_control_mixin
 
     # That module reads the settings for the corpus routes alone.
@@ -50,6 +51,8 @@ def open_routes() -> None:
     server = sys.modules.get("sglang.srt.entrypoints.http_server")
     if server is None:
         return
+    chat = "entrypoints.openai.serving_chat.OpenAIServingChat"
+    apply_hooks(around={f"{chat}.handle_request": handle_chat})
     from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
     from draftgram.integrations.metrics import ReportCollector

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from draftgram.kernels.checks import check_int
 from draftgram.kernels.drafting.state import MAX_CONTEXT
 from draftgram.kernels.limits import MAX_REQUESTS
 from draftgram.kernels.tree import DraftTree
+from draftgram.sampler.hints.ahead import HintGraph
 
 
 class _View(NamedTuple):
@@ -74,6 +75,12 @@ class Chains:
         slots = self._states.req_id_to_index
         self.drafting.finish(slots[name] for name in request_ids if name in slots)
 
+    def take_hints(self, graphs: Mapping[str, HintGraph]) -> None:
+        """They are for the draft that follows the step under way."""
+        assert self.drafting.hints is not None
+        slots = self._states.req_id_to_index
+        self.drafting.hints.publish({slots[n]: graph for n, graph in graphs.items() if n in slots})
+
     def read_guesses(self, batch: Any, logits: torch.Tensor) -> None:
         """Finds the model's top tokens, unless our sampler has."""
         if self.drafting.lacks_guesses:
@@ -105,7 +112,8 @@ class Chains:
         if shape not in self._views:
             self._views[shape] = self._view(*shape)
         view = self._views[shape]
-        self.drafter.propose(slots, width=1 + count, out=view.tree, merge=merge)
+        hints = self.drafting.hints.in_use() if self.drafting.hints else None
+        self.drafter.propose(slots, width=1 + count, hints=hints, merge=merge, out=view.tree)
         view.drafted.copy_(view.tokens)
         if with_confidences:
             # vLLM wants each draft's chance given those before it. Padding gives 0 / 0.

@@ -16,6 +16,8 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar import config as standalone  #
 
 from draftgram.integrations.serving.options import Options, read_options  # noqa: E402
 from draftgram.integrations.serving.support import check_cuda_packages  # noqa: E402
+from draftgram.integrations.vllm.chat import extend_chat  # noqa: E402
+from draftgram.integrations.vllm.grammars import extend_scheduler  # noqa: E402
 from draftgram.integrations.vllm.hooks import extend_engine  # noqa: E402
 from draftgram.integrations.vllm.plugin import METHOD, VARIABLES  # noqa: E402
 from draftgram.kernels.checks import check_int  # noqa: E402
@@ -35,6 +37,7 @@ class _Drafting(stock.SpeculatorConfig):  # type: ignore[misc]
         super().__init__(spec_config)
         # The API's process, the scheduler's and every worker come by here before any request.
         extend_engine()
+        extend_scheduler()
 
 
 class DraftgramConfig(_Drafting):
@@ -45,6 +48,7 @@ class DraftgramConfig(_Drafting):
     def configure(cls, spec: Any) -> None:
         """Runs in the launching process, before any weights are loaded."""
         _check_platform()
+        extend_chat()
         options = read_options(VARIABLES, spec.speculator_options)
         # Workers on other machines need not have this environment.
         spec.speculator_options = options.model_dump(exclude_unset=True)

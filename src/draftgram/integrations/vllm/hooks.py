@@ -11,7 +11,7 @@ from vllm.v1.core.sched.output import NewRequestData
 
 from draftgram.integrations.serving import predictions
 from draftgram.integrations.serving.options import Options
-from draftgram.integrations.vllm.plugin import METHOD
+from draftgram.integrations.vllm.plugin import drafts_with_us
 from draftgram.integrations.vllm.routes.corpus_calls import WORKER_METHOD, answer_call
 from draftgram.kernels.errors import InputError
 
@@ -39,9 +39,7 @@ def around(owner: type) -> Callable[[Callable[..., Any]], None]:
 
 
 def our_options(spec: Any) -> Options | None:
-    """None for an engine that does not draft with us. One process may hold both kinds."""
-    is_ours = spec is not None and (spec.custom_method or "").startswith(METHOD)
-    return Options(**spec.speculator_options) if is_ours else None
+    return Options(**spec.speculator_options) if drafts_with_us(spec) else None
 
 
 @functools.cache

@@ -33,7 +33,16 @@ INTERNALS = {
         "SamplingParams.thinking_token_budget",
     ],
     "v1/engine/input_processor.py": ["InputProcessor.process_inputs(...)"],
+    "entrypoints/openai/chat_completion/serving.py": [
+        "OpenAIServingChat.create_chat_completion(request, ...)"
+    ],
+    "v1/structured_output/__init__.py": [
+        "StructuredOutputManager._get_constraint_bounds(request, spec_tokens, ...)"
+    ],
+    "v1/core/sched/scheduler.py": ["Scheduler.get_grammar_bitmask(scheduler_output)"],
     "v1/core/sched/output.py": [
+        "GrammarOutput.grammar_bitmask",
+        "GrammarOutput.structured_output_request_ids",
         "NewRequestData.from_request(request, ...)",
         "NewRequestData.prefill_token_ids",
         "NewRequestData.prompt_len",
@@ -57,6 +66,7 @@ INTERNALS = {
     f"{_GPU}/model_runner.py": [
         "GPUModelRunner.load_model(...)",
         "GPUModelRunner.rejection_sampler",
+        "GPUModelRunner.sample(hidden_states, input_batch, grammar_output)",
         "GPUModelRunner.sampler",
         "GPUModelRunner.speculator",
     ],

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from typing import Any
 
 METHOD = "draftgram"
 VARIABLES = "DRAFTGRAM_VLLM"
@@ -15,6 +16,11 @@ MERGED_METHODS = {
 """vLLM's methods that draftgram can join, each with its class in config.py."""
 
 _ASKED_FOR = re.compile(rf"""method["']?\s*[:= ]\s*["']?{METHOD}\b""")
+
+
+def drafts_with_us(spec: Any) -> bool:
+    """Takes an engine's speculative config, or None. One process may hold several engines."""
+    return spec is not None and (spec.custom_method or "").startswith(METHOD)
 
 
 def register() -> None:

@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from draftgram.integrations.serving.options import Options
 from draftgram.integrations.vllm.chains import Chains
+from draftgram.integrations.vllm.grammars import HintedGrammarOutput
 from draftgram.integrations.vllm.hooks import around
 from draftgram.integrations.vllm.memory import build_awake
 from draftgram.integrations.vllm.plugin import METHOD
@@ -113,7 +114,7 @@ def _build(states: Any, options: Options, tokenizer: Any) -> tuple[Chains, Worke
 
 @functools.cache
 def _extend_runner() -> None:
-    """A speculator is shown neither the samplers nor the logits. Its model runner has both."""
+    """A speculator is shown no sampler, logits or grammar. Its model runner has them."""
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     @around(GPUModelRunner)
@@ -121,3 +122,11 @@ def _extend_runner() -> None:
         stock(runner, *args, **kwargs)
         if isinstance(runner.speculator, Speculator):
             runner.speculator.sampler = join_samplers(runner, runner.speculator.chains)
+
+    @around(GPUModelRunner)
+    def sample(stock: Any, runner: Any, hidden_states: Any, batch: Any, grammars: Any) -> Any:
+        sampled = stock(runner, hidden_states, batch, grammars)
+        # After the sampler's launches, so that the device has work meanwhile.
+        if isinstance(grammars, HintedGrammarOutput):
+            runner.speculator.chains.take_hints(grammars.hints)
+        return sampled

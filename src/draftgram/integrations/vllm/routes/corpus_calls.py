@@ -76,6 +76,13 @@ class WorkerCorpora:
             corpus_id, documents, replace=replace, pinned=pinned
         )
 
+    def load(
+        self, corpus_id: str, source: str | list[list[int]], replace: bool, pinned: bool | None
+    ) -> int:
+        """For an offline engine, which has no steps to run meanwhile."""
+        self.release()
+        return self._store.submit(corpus_id, source, replace=replace, pinned=pinned).result()
+
     def is_loading(self, ticket: str) -> bool:
         return ticket in self._loads and not self._loads[ticket].done()
 
