@@ -33,6 +33,11 @@ def note_step() -> None:
     _last_step = time.perf_counter()
 
 
+def is_decoding() -> bool:
+    """Whether this process has just taken a step."""
+    return time.perf_counter() - _last_step < _BUSY_AFTER_STEP_SECONDS
+
+
 def paced(items: Iterable[_T]) -> Iterator[_T]:
     """Yields the items, and hands over the GIL between them after each short stretch of work.
 
@@ -40,7 +45,6 @@ def paced(items: Iterable[_T]) -> Iterator[_T]:
     """
     for item in items:
         yield item
-        if (now := time.perf_counter()) > _stretch.end:
-            busy = now - _last_step < _BUSY_AFTER_STEP_SECONDS
-            time.sleep(_BUSY_PAUSE_SECONDS if busy else _IDLE_PAUSE_SECONDS)
+        if time.perf_counter() > _stretch.end:
+            time.sleep(_BUSY_PAUSE_SECONDS if is_decoding() else _IDLE_PAUSE_SECONDS)
             _stretch.end = time.perf_counter() + _STRETCH_SECONDS

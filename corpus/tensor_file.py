@@ -66,6 +66,11 @@ def tokenizer_fingerprint(tokenizer: Any) -> str:
     return digest.hexdigest()
 
 
+def tokenizer_name(tokenizer: Any) -> str:
+    """For messages. It leaves out the folders of a local path."""
+    return os.path.basename(str(getattr(tokenizer, "name_or_path", "")).rstrip("/"))
+
+
 def write_tensors(
     path: PathLike,
     kind: str,

@@ -16,6 +16,7 @@ from draftgram.corpus.tensor_file import (
     looks_like_tensor_file,
     read_header,
     read_tensors,
+    tokenizer_name,
     write_tensors,
 )
 from draftgram.kernels.errors import CorpusError
@@ -36,10 +37,15 @@ def is_index_file(path: PathLike, *, root: PathLike | None = None) -> bool:
         return os.fspath(path).endswith(".safetensors") or looks_like_tensor_file(file.read(10))
 
 
-def save_index(path: PathLike, trie: Trie, vocab_size: int, tokenizer: Any) -> None:
-    name = os.path.basename(str(getattr(tokenizer, "name_or_path", "")).rstrip("/"))
-    metadata = {"tokens": str(trie.tokens), "tokenizer_name": name}
-    write_tensors(path, _KIND, _VERSION, trie._asdict(), vocab_size, tokenizer, metadata=metadata)
+def save_index(
+    path: PathLike, trie: Trie, vocab_size: int, tokenizer: Any, *, private: bool = False
+) -> None:
+    metadata = {"tokens": str(trie.tokens), "tokenizer_name": tokenizer_name(tokenizer)}
+    write_tensors(
+        *(path, _KIND, _VERSION, trie._asdict(), vocab_size, tokenizer),
+        metadata=metadata,
+        private=private,
+    )
 
 
 def index_header(path: PathLike, *, root: PathLike | None = None) -> Header:

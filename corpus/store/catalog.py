@@ -106,14 +106,15 @@ class Catalog:
                 self.reject(load, CANCELLED)
             self.remove(removal, load is not None, step)
 
-    def clear_history(self, clearing: Change, step: int) -> None:
+    def change_history(self, change: Change, step: int) -> None:
+        assert change.schedule is not None
         with self._lock:
-            if not clearing.outcome.done():
-                self._publisher.schedule_clearing(step)
-                self._settle(clearing, None)
+            if not change.outcome.done():
+                change.schedule(step or self._publisher.steps + 1)
+                self._settle(change, None)
 
     def reject(self, change: Change, reason: str, cause: BaseException | None = None) -> None:
-        subject = "the history" if change.kind == "clear" else f"corpus {change.corpus_id!r}"
+        subject = "the history" if change.schedule else f"corpus {change.corpus_id!r}"
         error = CorpusError(f"cannot {change.kind} {subject}: {reason}")
         error.__cause__ = cause
         with self._lock:

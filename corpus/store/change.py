@@ -1,4 +1,4 @@
-"""One add, replace, remove or clearing of the history, from the call until its outcome."""
+"""One change to the corpora or the history, from the call until its outcome."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from draftgram.corpus.index.trie import Trie
 
-Kind: TypeAlias = Literal["add", "replace", "remove", "clear"]
+Kind: TypeAlias = Literal["add", "replace", "remove", "clear", "extend"]
 Stage: TypeAlias = Literal["reading", "building", "uploading", "agreeing", "done", "failed"]
 
 CANCELLED = "the load was cancelled"
@@ -34,6 +34,8 @@ class Change:
     trie: Trie | None = None
     checksum: int = 0
     eviction_order: list[str] = field(default_factory=list)
+    schedule: Callable[[int], None] | None = None
+    """For a change to the history: is given the step that is to make it."""
     stopped: bool = False
     """Tells the loading thread that its work is no longer wanted."""
     outcome: Future[int] = field(default_factory=_running_future)

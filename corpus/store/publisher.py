@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
@@ -35,6 +36,14 @@ class Corpus:
     """Until the stream has passed this, the row's counters are those of its last holder."""
 
 
+class Intake(Protocol):
+    """Tokens from a history store, which wait for their step."""
+
+    due: int
+
+    def take(self, step: int) -> None: ...
+
+
 class Publisher:
     """`sync` belongs to the decode thread; the rest is safe from any."""
 
@@ -42,6 +51,7 @@ class Publisher:
         self, table: CorpusTable, side_stream: SideStream, history: History | None
     ) -> None:
         self.steps = 0
+        self.intake: Intake | None = None
         self._history = history
         self._table = table
         self._device = table.keys.device
@@ -72,6 +82,9 @@ class Publisher:
                     if self._history is not None:
                         self._history.clear()
                 self._update_due()
+        intake = self.intake
+        if intake is not None and self.steps >= intake.due and not is_capturing(self._device):
+            intake.take(self.steps)
 
     def schedule(self, step: int, rows: dict[int, Corpus | None]) -> None:
         """Has the first sync from number `step` on write `rows`, after those scheduled before."""
@@ -134,7 +147,7 @@ class Publisher:
 
     def close(self) -> None:
         with self._changed:
-            self._history = None
+            self._history = self.intake = None
             self._scheduled.clear()
             self._write(dict.fromkeys(self._published))
             self._update_due()

@@ -30,8 +30,8 @@ class SoloReferee:
         pass
 
     def ready(self, change: Change) -> None:
-        if change.kind == "clear":
-            self._catalog.clear_history(change, step=0)
+        if change.schedule:
+            self._catalog.change_history(change, step=0)
         elif change.kind != "remove":
             self._catalog.commit(change, change.eviction_order, step=0)
         else:

@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ from draftgram.corpus.side_stream import SideStream
 from draftgram.corpus.store.catalog import Catalog
 from draftgram.corpus.store.change import CANCELLED, CLOSED, Change, CorpusLoad, Kind
 from draftgram.corpus.store.loader import CorpusInput, Loader, RootedPath
-from draftgram.corpus.store.publisher import Publisher
+from draftgram.corpus.store.publisher import Intake, Publisher
 from draftgram.corpus.store.referee import Referee, SoloReferee
 from draftgram.corpus.store.table import CorpusTable
 from draftgram.kernels.checks import check_int
@@ -126,9 +126,20 @@ class CorpusStore:
 
     def clear_history(self) -> None:
         """Has the history cleared between two steps, the same ones on every rank. Corpora stay."""
-        change, _ = self._begin("clear", "", None)
-        self._referee.ready(change)
-        change.outcome.result()
+        self._change_history(Change("clear", "", None, schedule=self._publisher.schedule_clearing))
+
+    def agree_on_intake(self, number: int, schedule: Callable[[int], None]) -> None:
+        """Calls `schedule` with a step, on all ranks or on none. Their `number` must agree."""
+        self._change_history(Change("extend", "", None, checksum=number, schedule=schedule))
+
+    def take_from(self, intake: Intake) -> None:
+        """Has every `sync` take in what is due."""
+        self._publisher.intake = intake
+
+    @property
+    def steps(self) -> int:
+        """The calls of `sync` so far."""
+        return self._publisher.steps
 
     def list(self) -> dict[str, int]:
         """Tokens by id, without the loads under way."""
@@ -188,23 +199,30 @@ class CorpusStore:
             if not change.outcome.done():
                 self._referee.fail(change, CANCELLED)
 
+    def _change_history(self, change: Change) -> None:
+        self._admit(change)
+        self._referee.ready(change)
+        change.outcome.result()
+
     def _begin(self, kind: Kind, corpus_id: str, pinned: bool | None) -> tuple[Change, bool]:
-        """Returns the change, and whether it may go on. Other ranks must hear of a refusal too."""
-        if kind != "clear":
-            _check_id(corpus_id)
+        _check_id(corpus_id)
         change = Change(kind, corpus_id, None if pinned is None and kind != "add" else bool(pinned))
+        return change, self._admit(change)
+
+    def _admit(self, change: Change) -> bool:
+        """Returns whether the change may go on. Other ranks must hear of a refusal too."""
         with self._lock:
             if self._catalog.closed:
                 self._catalog.reject(change, CLOSED)
             else:
                 self._referee.begin(change, self._rank_timeout)
             if change.outcome.done():
-                return change, False
+                return False
             try:
-                return change, kind not in ("add", "replace") or self._catalog.admit(change)
+                return change.kind not in ("add", "replace") or self._catalog.admit(change)
             except CorpusError as error:
                 self._referee.fail(change, str(error))
-                return change, False
+                return False
 
     def _load(self, change: Change, source: CorpusInput) -> None:
         try:

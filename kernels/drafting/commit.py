@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from draftgram.kernels.drafting.network import Network
 from draftgram.kernels.drafting.remember import sharing_blocks
@@ -16,6 +18,7 @@ from draftgram.kernels.runtime.module import load_kernel
 
 _FILE = "drafting/commit.cu"
 _KNOWN = constants(_FILE)
+_BACKLOG = struct_dtype(_FILE, "Backlog")
 _TOTALS = struct_dtype(_FILE, "Totals")
 _SOURCES = [name.removeprefix("kFrom").lower() for name in enum_values(_FILE, "Origin")]
 
@@ -31,12 +34,13 @@ class Committer:
         self.latest = structs(SPAN, slots, device=device)
         """Where the last commit put each row's tokens."""
         self._totals = structs(_TOTALS, 1, device=device)
-        buffers = {
-            "backlogs": structs(struct_dtype(_FILE, "Backlog"), 2, device=device),
+        self._buffers = buffers = {
+            "backlogs": structs(_BACKLOG, 2, device=device),
             "pending": structs(SPAN, 2, slots, device=device),
             "carries": self.latest.new_zeros(2, slots, _KNOWN["kCarryWords"]),
             "latest": self.latest,
             "totals": self._totals,
+            "finished": self.latest.new_zeros(1, dtype=torch.int64),
         }
         self.nbytes = sum(buffer.nbytes for buffer in buffers.values()) + network.nbytes
         fields = {
@@ -97,6 +101,34 @@ class Committer:
         if self._is_unlogged or self._is_captured:
             self._log.launch(1)
             self._is_unlogged = False
+
+    def backlog_entries(self, start: int) -> NDArray[np.int64]:
+        """The entries that the last commit's tokens will make in the log, if they begin at `start`.
+
+        For another thread, on a stream of its own. While a commit is under way, there are none.
+        """
+        buffers, nothing = self._buffers, np.zeros((0, 2), np.int64)
+        finished = int(buffers["finished"])
+        turn = 1 - (finished >> _KNOWN["kTickBits"]) % 2
+        # The gradients before these fields are large.
+        first_word = _BACKLOG.fields["log_start"][1] // 4  # type: ignore[index]
+        words = np.empty(_BACKLOG.itemsize // 4, np.int32)
+        words[first_word:] = buffers["backlogs"][turn, first_word:].cpu().numpy()
+        backlog = words.view(_BACKLOG)[0]
+        if backlog["log_start"] != start or not backlog["is_carried"]:
+            return nothing
+        rows = int(backlog["rows"])
+        spans = download(buffers["pending"][turn, :rows], SPAN).copy()
+        carries = buffers["carries"][turn, :rows].cpu().numpy().copy()
+        if int(self._state.clock) != finished:
+            return nothing
+        counts = np.where(spans["salt"], spans["count"], 0)
+        columns = np.arange(carries.shape[1]) - spans["begin"][:, None]
+        tokens = carries[(columns >= 0) & (columns < counts[:, None])]
+        serials, salts = (
+            spans[name].astype(np.int64).repeat(counts) for name in ("serial", "salt")
+        )
+        return np.stack([serials << 32 | tokens, salts], axis=1)
 
     def forget(self) -> None:
         """Drops all that was learned about particular tokens, beside the history's own table."""

@@ -19,6 +19,11 @@ def sharing_blocks(device: torch.device) -> int:
     return 32 if device.type == "cuda" else 1
 
 
+def intake_blocks(device: torch.device) -> int:
+    """Likewise for a launch that has the GPU to itself."""
+    return 128 if device.type == "cuda" else 1
+
+
 def log_fields(log: torch.Tensor, logged: torch.Tensor) -> dict[str, Any]:
     # Tokens that are logged at once must not overwrite each other.
     least = constants(_FILE)["kListedTokens"]
@@ -37,4 +42,24 @@ def remember(
     check_buffer("spans", spans, torch.int32, (None, SPAN.itemsize // 4), device)
     fields = {"history": history_fields(sets), "log": log, "texts": texts, "spans": spans}
     kernel = load_kernel(_FILE, "remember", device, **fields, rows=len(spans))
-    kernel.launch(1 + sharing_blocks(device))
+    kernel.launch(1 + intake_blocks(device))
+
+
+class SpanCounter:
+    """Counts stretches of fixed `spans`, which point into `texts`, and logs nothing."""
+
+    def __init__(self, sets: torch.Tensor, texts: torch.Tensor, spans: torch.Tensor) -> None:
+        device = sets.device
+        check_buffer("spans", spans, torch.int32, (None, SPAN.itemsize // 4), device)
+        self.reached = torch.zeros(1, dtype=torch.int64, device=device)
+        """The first row of the latest launch that has begun."""
+        fields = {"history": history_fields(sets), "texts": texts, "spans": spans}
+        self._args, self._launch = load_kernel(
+            _FILE, "remember", device, **fields, reached=self.reached
+        )
+        self._blocks = 1 + intake_blocks(device)
+
+    def __call__(self, first_row: int, rows: int) -> None:
+        raw = self._args.raw
+        raw.first_row, raw.rows = first_row, rows
+        self._launch(self._blocks)

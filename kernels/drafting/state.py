@@ -87,6 +87,7 @@ class DrafterState:
         entries = max(sizes.recycled_bytes // (levels * _RECYCLED_ENTRY.itemsize), 1)
         self.recycled = structs(_RECYCLED_ENTRY, levels, entries, device=device)
         self.lessons = _lesson_fields(device)
+        self.clock = zeros(1)
 
         own = {
             "requests": self.requests,
@@ -96,7 +97,7 @@ class DrafterState:
             "row_status": self.row_status,
             "weights": weights,
             "tuning": self.tuning,
-            "clock": zeros(1),
+            "clock": self.clock,
         }
         held = [*own.values(), self.recycled, *self.lessons.values()]
         self.nbytes = sum(tensor.nbytes for tensor in held)

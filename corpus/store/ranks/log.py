@@ -10,15 +10,20 @@ from torch.distributed import PrefixStore, ProcessGroup  # type: ignore[attr-def
 Message: TypeAlias = dict[str, Any]
 
 
+def drafter_store(group: ProcessGroup, purpose: str) -> PrefixStore:
+    """Keys that only this drafter's ranks share, on a new connection."""
+    store = group.get_group_store().clone()  # type: ignore[attr-defined]
+    # Each rank's n-th drafter on this group meets the others' n-th.
+    number = store.add(f"draftgram/{purpose}/count/{group.rank()}", 1)
+    return PrefixStore(f"draftgram/{purpose}/{number}", store)
+
+
 class RankLog:
     """Uses a connection of its own and no collective, so the engine's traffic never meets it."""
 
     def __init__(self, group: ProcessGroup) -> None:
         self._rank = group.rank()
-        store = group.get_group_store().clone()  # type: ignore[attr-defined]
-        # Each rank's n-th drafter on this group meets the others' n-th.
-        number = store.add(f"draftgram/logs/{self._rank}", 1)
-        self._store = PrefixStore(f"draftgram/{number}", store)
+        self._store = drafter_store(group, "logs")
         self._next = 0
         self._oldest = 0
         self._last_written = [0] * group.size()

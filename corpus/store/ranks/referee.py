@@ -18,6 +18,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from draftgram.corpus.pacing import is_decoding
 from draftgram.corpus.store.catalog import Catalog
 from draftgram.corpus.store.change import CANCELLED, CLOSED, Change
 from draftgram.corpus.store.publisher import Publisher
@@ -240,6 +241,9 @@ class RankReferee:
             if call := self._own_call(proposal):
                 call.promised = True
                 slack = min(self._publisher.steps - call.first_step, _MAX_SLACK_STEPS)
+                # These come many times a second, so no step should have to wait for one.
+                if proposal.kind == "extend" and is_decoding():
+                    slack = _MAX_SLACK_STEPS
                 self._send(call.change, "step", step=self._publisher.hold(call.change, slack))
 
     def _count_step(self, proposal: _Proposal, message: Message) -> None:
@@ -251,8 +255,8 @@ class RankReferee:
             call = self._conclude(proposal)
             if call is None:
                 return
-            if proposal.kind == "clear":
-                self._catalog.clear_history(call.change, step)
+            if call.change.schedule:
+                self._catalog.change_history(call.change, step)
                 return
             if proposal.kind != "remove":
                 self._catalog.commit(call.change, proposal.votes[0]["eviction_order"], step)

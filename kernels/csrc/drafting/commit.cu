@@ -25,6 +25,7 @@ struct CommitArgs {
   int32_t* carries;   // [2, max_requests, kCarryWords]
   Span* latest;       // [max_requests]
   Totals* totals;
+  int64_t* finished;   // [1]: equals the clock unless a launch is under way.
   int32_t is_carried;  // If not, a launch without rows must follow at once.
 };
 
@@ -38,14 +39,16 @@ struct CommitShared {
   int64_t tick;
 };
 
+template <class Block>
+DG_FN int64_t part_of_tick(const Block& block) {
+  return block.index() ? 1 : (1 << kTickBits) - (block.count() - 1);
+}
+
 // How many launches came before this one. A graph's arguments never change, so the device counts:
 // the blocks together add one tick, and each sees the clock before its own part is in. A barrier.
 template <class Block>
 DG_FN int64_t take_tick(const Block& block, const DrafterState& state, CommitShared& shared) {
-  block.once([&] {
-    const int64_t part = block.index() ? 1 : (1 << kTickBits) - (block.count() - 1);
-    shared.tick = grid_add(state.clock, part) >> kTickBits;
-  });
+  block.once([&] { shared.tick = grid_add(state.clock, part_of_tick(block)) >> kTickBits; });
   block.sync();
   return shared.tick;
 }
@@ -57,7 +60,7 @@ DG_FN Responses responses_of(const CommitArgs& args, int turn) {
 }
 
 template <class Block>
-DG_FN void commit(const Block& block, const CommitArgs& args, CommitShared& shared) {
+DG_FN void do_job(const Block& block, const CommitArgs& args, CommitShared& shared) {
   const DrafterState& state = args.state;
   const int64_t tick = take_tick(block, state, shared);
   const int turn = tick % 2, shares = (block.count() - args.batch.rows - kLessons - 1) / 2;
@@ -78,6 +81,7 @@ DG_FN void commit(const Block& block, const CommitArgs& args, CommitShared& shar
     adapt_tuning(block, state, last);
     return block.once([&] {
       current.rows = args.batch.rows, current.is_carried = args.is_carried, current.is_logged = 0;
+      current.log_start = *args.log.logged;
     });
   }
   const int row = job - 1;
@@ -89,6 +93,15 @@ DG_FN void commit(const Block& block, const CommitArgs& args, CommitShared& shar
                              args.is_carried ? args.carries + offset : nullptr,
                              offset};
   append(block, state, args.batch, row, handover, shared.append);
+}
+
+// When no commit follows, a history store's thread reads the last one's tokens from the backlog.
+// `finished` tells it that they are whole.
+template <class Block>
+DG_FN void commit(const Block& block, const CommitArgs& args, CommitShared& shared) {
+  do_job(block, args, shared);
+  block.sync();
+  block.once([&] { grid_add(args.finished, part_of_tick(block)); });
 }
 
 // Logs the last commit's tokens early, for a save. It changes nothing that drafts depend on, so

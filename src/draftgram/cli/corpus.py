@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import argparse
-import json
+import itertools
 import os
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
-from draftgram.cli.inputs import add_reader_options, load_tokenizer, reader_options
+from draftgram.cli.inputs import (
+    add_namespace_option,
+    add_reader_options,
+    chosen_salt,
+    load_tokenizer,
+    print_facts,
+    reader_options,
+)
 from draftgram.kernels.errors import CorpusError, InputError, printable
 from draftgram.kernels.limits import MAX_VOCAB
+
+if TYPE_CHECKING:
+    from draftgram.corpus.fleet.history_store import HistoryStore
+    from draftgram.kernels.checks import TokenIds
 
 
 def register(commands: argparse._SubParsersAction[Any]) -> None:
@@ -20,13 +32,17 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
     actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     build = actions.add_parser("build", help="tokenize and index corpus files")
-    build.add_argument("inputs", nargs="+", metavar="PATH", help="a corpus file or a folder")
+    build.add_argument("inputs", nargs="+", metavar="PATH", help="a file, folder or history store")
     build.add_argument("-o", "--output", required=True, metavar="FILE", help="the index to write")
     build.add_argument("--tokenizer", metavar="NAME_OR_DIR", help="the model's tokenizer")
     build.add_argument(
-        "--vocab-size", type=int, metavar="N", help="the model's (default: the tokenizer's)"
+        "--vocab-size",
+        type=int,
+        metavar="N",
+        help="default: a store's or the tokenizer's",
     )
     build.add_argument("--format", choices=("json", "text"), help="default: by name and content")
+    add_namespace_option(build)
     add_reader_options(build)
     build.set_defaults(run=_build)
 
@@ -40,27 +56,51 @@ def register(commands: argparse._SubParsersAction[Any]) -> None:
 def _build(args: argparse.Namespace) -> int:
     import numpy as np
 
+    from draftgram.corpus.fleet.history_store import HistoryStore, is_store
+    from draftgram.corpus.fleet.location import parse_location
     from draftgram.corpus.index.documents import text_pieces
     from draftgram.corpus.index.file import save_index
     from draftgram.corpus.index.trie_build import build_trie
-    from draftgram.kernels.checks import check_int
 
-    if args.tokenizer is None and args.vocab_size is None:
-        raise InputError("pass --tokenizer, or --vocab-size for files of token ids")
-    _check_output(args.output)
-    tokenizer = load_tokenizer(args.tokenizer)
-    vocab_size = len(tokenizer) if args.vocab_size is None else args.vocab_size
-    check_int("--vocab-size", vocab_size, 1, MAX_VOCAB)
-    pieces = text_pieces(_documents(args, tokenizer), vocab_size)
-    text = np.concatenate([piece for piece, _ in pieces])
+    with ExitStack() as stack:
+        stores = {
+            path: stack.enter_context(HistoryStore(parse_location(path)))
+            for path in args.inputs
+            if is_store(path)
+        }
+        if args.tokenizer is None and args.vocab_size is None and not stores:
+            raise InputError("pass --tokenizer, or --vocab-size for files of token ids")
+        if chosen_salt(args) is not None and not stores:
+            raise InputError("only a history store has namespaces, and no input is one")
+        _check_output(args.output)
+        tokenizer = load_tokenizer(args.tokenizer)
+        vocab_size = _vocab_size(args.vocab_size, tokenizer, list(stores.values()))
+        pieces = text_pieces(_documents(args, tokenizer, stores), vocab_size)
+        text = np.concatenate([piece for piece, _ in pieces])
     if sys.stderr.isatty():
         print("indexing...", file=sys.stderr)
     trie = build_trie(text, vocab_size)
     if not trie.tokens:
         raise CorpusError("the input holds no tokens")
-    save_index(args.output, trie, vocab_size, tokenizer)
+    save_index(args.output, trie, vocab_size, tokenizer, private=bool(stores))
     print(f"{printable(args.output)}: {trie.tokens:,} tokens, {trie.nbytes:,} bytes")
     return 0
+
+
+def _vocab_size(given: int | None, tokenizer: Any, stores: list[HistoryStore]) -> int:
+    """A store knows the model's, which may be larger than the tokenizer's. All must agree."""
+    from draftgram.corpus.fleet.history_store import Vocabulary
+    from draftgram.kernels.checks import check_int
+
+    if given is None:
+        given = stores[0].header().vocabulary.size if stores else len(tokenizer)
+    size = check_int("--vocab-size", given, 1, MAX_VOCAB)
+    for store in stores:
+        store.check(store.header(), Vocabulary.of(size, tokenizer))
+    # Without --tokenizer, stores of two tokenizers would each pass that check.
+    for store, other in itertools.combinations(stores, 2):
+        other.check(other.header(), store.header().vocabulary)
+    return size
 
 
 def _check_output(path: str) -> None:
@@ -75,13 +115,22 @@ def _check_output(path: str) -> None:
             raise CorpusError(f"{path} exists and is no index: choose another name")
 
 
-def _documents(args: argparse.Namespace, tokenizer: Any) -> Iterator[list[int]]:
+def _documents(
+    args: argparse.Namespace, tokenizer: Any, stores: dict[str, HistoryStore]
+) -> Iterator[TokenIds]:
     from tqdm import tqdm
 
+    from draftgram.corpus.fleet.contents import Contents
     from draftgram.corpus.readers.files import read_corpus
 
     options = {"format": args.format, **reader_options(args)}
     for path in args.inputs:
+        if store := stores.get(path):
+            contents = Contents(store, chosen_salt(args))
+            yield from contents.responses()
+            if damaged := contents.damaged_records:
+                warnings.warn(f"{store.label}: skipped {damaged:,} damaged records", stacklevel=1)
+            continue
         # Warnings wait until the progress bar has left its line.
         with (
             warnings.catch_warnings(record=True) as notes,
@@ -116,9 +165,5 @@ def _info(args: argparse.Namespace) -> int:
         "bytes_per_token": round(trie.nbytes / max(tokens, 1), 1),
         "sha256": header.metadata["sha256"],
     }
-    if args.json:
-        print(json.dumps(facts))
-    else:
-        for name, value in facts.items():
-            print(f"{name.replace('_', ' '):16} {'none' if value is None else printable(value)}")
+    print_facts(facts, args.json)
     return 0

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from draftgram.kernels.errors import CorpusError, InputError
+from draftgram.kernels.errors import CorpusError, InputError, printable
 
 if TYPE_CHECKING:
     from draftgram.drafter.drafter import Drafter
@@ -41,6 +42,25 @@ def reader_options(args: argparse.Namespace) -> dict[str, Any]:
     """What to pass to `read_corpus` or `Log`."""
     names = ("field", "prompt_field", "response_field", "encoding", "include", "exclude")
     return {name: getattr(args, name) for name in names} | {"gitignore": not args.no_gitignore}
+
+
+def add_namespace_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--namespace", metavar="NAME", help="only this namespace of the store")
+
+
+def chosen_salt(args: argparse.Namespace) -> int | None:
+    """How a history store knows the namespace that the options name. None stands for all."""
+    from draftgram.corpus.history import namespace_salt
+
+    return None if args.namespace is None else namespace_salt(args.namespace)
+
+
+def print_facts(facts: Mapping[str, object], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(facts))
+    else:
+        for name, value in facts.items():
+            print(f"{name.replace('_', ' '):16} {'none' if value is None else printable(value)}")
 
 
 def read_text(path: Path) -> str:

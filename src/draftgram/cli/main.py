@@ -13,7 +13,7 @@ from typing import NoReturn
 from draftgram import __version__
 from draftgram.kernels.errors import DraftgramError, InputError, allocating, printable
 
-_COMMANDS = ("generate", "replay", "step-times", "corpus", "doctor")
+_COMMANDS = ("generate", "replay", "step-times", "corpus", "history", "doctor")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from draftgram.corpus.fleet.exchange import Exchange
+from draftgram.corpus.fleet.history_store import Vocabulary
+from draftgram.corpus.fleet.location import Location, parse_location
 from draftgram.corpus.history import MAX_HISTORY_BYTES, MIN_HISTORY_BYTES, History
+from draftgram.corpus.paths import PathLike
 from draftgram.corpus.store.store import CorpusStore
 from draftgram.corpus.store.table import CorpusTable
 from draftgram.drafter.cost import CostCurve
@@ -45,6 +50,9 @@ class Drafter:
         device: "cpu" or "cuda"; by default CUDA where there is one.
         history_bytes: Memory for other requests' responses, about 80 bytes a token. An eighth as
             much again holds recycled guesses.
+        history_store: Where drafters share their responses and find them after a restart: the path
+            of an SQLite file, or a redis://, rediss:// or unix:// URL. It may end in options, as
+            in `?max_tokens=32000000&max_age=7d`.
         max_prediction: The longest `prediction`; by default `max_context`, up to 16,384.
         max_corpora: The most corpora at once: 1 to 256.
         evict_corpora: Make room for a corpus by dropping the least useful unpinned ones.
@@ -71,6 +79,7 @@ class Drafter:
         process_group: Any = None,
         token_buffer: torch.Tensor | None = None,
         max_prediction: int | None = None,
+        history_store: PathLike | None = None,
     ) -> None:
         self.vocab_size = check_int("vocab_size", vocab_size, 1, MAX_VOCAB)
         self.max_requests = check_int("max_requests", max_requests, 1, MAX_REQUESTS)
@@ -85,6 +94,7 @@ class Drafter:
         if max_prediction is None:
             max_prediction = min(self.max_context, _DEFAULT_MAX_PREDICTION)
         self.max_prediction = check_int("max_prediction", max_prediction, 0, MAX_CONTEXT)
+        location = None if history_store is None else parse_location(history_store)
         self.device = device = resolve_device(device)
         self._external_tokens = token_buffer is not None
 
@@ -133,6 +143,9 @@ class Drafter:
             process_group=process_group,
             history=self.history,
         )
+        self._leave_store: weakref.finalize[[], Drafter] | None = None
+        if location:
+            self._join_store(location, tokenizer, process_group)
         self._settle()
 
     @traced("add_request")
@@ -275,7 +288,7 @@ class Drafter:
         self._recycle.from_prompt(self._slots.check_in_use(slot), guesses, probs, start)
 
     def sync(self) -> None:
-        """Publishes finished corpus changes. `propose` does, unless it runs from a graph."""
+        """Applies corpus changes and a store's tokens. `propose` does, unless it is in a graph."""
         self._check_open()
         self.corpora.sync()
 
@@ -317,6 +330,11 @@ class Drafter:
         """Cancels loads and releases the memory. Graphs that captured the drafter are void."""
         if not self._closed:
             self._closed = True
+            if self._leave_store:
+                # A store's thread sends the last tokens once the device has written them.
+                self._settle()
+                self._leave_store()
+                self.history.sharing = None
             self.corpora.close()
             self._settle()
             del self._slots, self.history, self._state, self._network, self._costs
@@ -331,6 +349,21 @@ class Drafter:
     def _check_open(self) -> None:
         if self._closed:
             raise InputError("this drafter is closed")
+
+    def _join_store(self, location: Location, tokenizer: Any, process_group: Any) -> None:
+        vocabulary = Vocabulary.of(self.vocab_size, tokenizer)
+        try:
+            with torch.inference_mode(False), allocating("the drafter"):
+                exchange = Exchange(location, vocabulary, self.history, self.corpora, process_group)
+        except BaseException:
+            self.close()
+            raise
+        self.history.sharing = exchange
+        self.corpora.take_from(exchange.inbox)
+        self._settle()
+        exchange.start()
+        # Also if the drafter is dropped or the interpreter ends without a `close`.
+        self._leave_store = weakref.finalize(self, exchange.close)
 
     def _settle(self) -> None:
         """Buffers belong to the stream that made them, which need not be the one that decodes."""

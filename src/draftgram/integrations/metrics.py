@@ -24,6 +24,17 @@ _TOTALS = {
     "tokens": "Tokens that those steps gained.",
     "predicted_tokens": "Tokens that the drafter expected them to gain.",
 }
+_HISTORY_STORE = (
+    (CounterMetricFamily, "sent_tokens", "Own tokens that the history store has taken."),
+    (CounterMetricFamily, "taken_tokens", "Tokens from the store that the history has counted."),
+    (CounterMetricFamily, "dropped_outgoing_tokens", "Own tokens that never reached the store."),
+    (CounterMetricFamily, "dropped_incoming_tokens", "Stored tokens that were never taken in."),
+    (CounterMetricFamily, "damaged_records", "Records of the store that were skipped."),
+    (CounterMetricFamily, "errors", "Failed attempts to use the store."),
+    (GaugeMetricFamily, "lag_tokens", "Stored tokens that wait to be taken in."),
+    (GaugeMetricFamily, "lag_seconds", "All that was stored this long ago has been taken in."),
+    (GaugeMetricFamily, "connected", "1 while the store works, and 0 while it fails."),
+)
 
 
 class ReportCollector(Collector):
@@ -74,3 +85,5 @@ def _draft_families(report: DraftReport) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "draftgram_memory_bytes", "All that the drafter holds.", report.memory_bytes
     )
+    for family_type, name, meaning in _HISTORY_STORE if report.history_store else ():
+        yield family_type(f"draftgram_history_store_{name}", meaning, report.history_store[name])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from draftgram.corpus.side_stream import beside_decoding
@@ -13,20 +13,29 @@ from draftgram.corpus.store.store import CorpusInfo
 if TYPE_CHECKING:
     from draftgram.drafter.drafter import Drafter
 
+# A store's figures add up, except these.
+_WORST: dict[str, Callable[[list[float]], float]] = {
+    "lag_tokens": max,
+    "lag_seconds": max,
+    "connected": min,
+}
+
 
 @dataclass(frozen=True)
 class DraftReport:
-    """The results of `Drafter.stats()`, `Drafter.totals()` and `Drafter.memory_bytes`."""
+    """A drafter's `stats()`, `totals()`, `memory_bytes` and `history.store_stats()`."""
 
     sources: Mapping[str, Mapping[str, int]]
     totals: Mapping[str, float]
     memory_bytes: int
+    history_store: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, drafter: Drafter) -> DraftReport:
         """Safe from any thread. It never waits for the decode stream, so it may lag a step."""
         with beside_decoding(drafter.device):
-            return cls(drafter.stats(), drafter.totals(), drafter.memory_bytes)
+            sources, totals = drafter.stats(), drafter.totals()
+        return cls(sources, totals, drafter.memory_bytes, drafter.history.store_stats())
 
     @classmethod
     def combined(cls, reports: Sequence[DraftReport]) -> DraftReport:
@@ -37,7 +46,13 @@ class DraftReport:
             for source, counts in report.sources.items():
                 sources[source].update(counts)
         memory = sum(report.memory_bytes for report in reports)
-        return cls({name: dict(counts) for name, counts in sources.items()}, dict(totals), memory)
+        stores = [report.history_store for report in reports if report.history_store]
+        store = {
+            name: _WORST.get(name, sum)([stats[name] for stats in stores])
+            for name in (stores[0] if stores else ())
+        }
+        by_source = {name: dict(counts) for name, counts in sources.items()}
+        return cls(by_source, dict(totals), memory, store)
 
 
 @dataclass(frozen=True)

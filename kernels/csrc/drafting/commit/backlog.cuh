@@ -21,12 +21,13 @@ struct Backlog {
   int32_t corpus_hits[kMaxCorpora];
   int64_t expected;  // Tokens that the trees promised, in kForecastUnit.
   int64_t gained;
+  int64_t log_start;  // Where the rows' tokens will stand in the history's log.
   int32_t merged_trials;
   int32_t merged_hits;
   int32_t rows;
   int32_t is_carried;  // If not, the spans point into the contexts.
   int32_t is_logged;
-  int32_t padding[3];
+  int32_t padding;
 };
 static_assert(sizeof(Backlog) % 16 == 0, "gradients are read sixteen bytes at a time");
 

@@ -48,7 +48,7 @@ class Generator:
         cost: The cost of a step, to use instead of the timings of earlier steps.
         recycle: Also draft from this many of the model's top tokens at every node: 0 to 8.
         assistant_model: A smaller model with the same tokenizer, whose guesses join the drafts.
-        drafter_options: Passed to `Drafter`, such as `history_bytes` or `max_corpus_tokens`.
+        drafter_options: Passed to `Drafter`, such as `history_bytes` or `history_store`.
     """
 
     def __init__(

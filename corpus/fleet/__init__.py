@@ -1,0 +1,1 @@
+"""One history for several drafters, through a store that outlives them."""
