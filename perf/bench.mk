@@ -5,7 +5,7 @@ TRACES ?=
 RESULTS ?= perf/results
 PEERS := build/peers
 BENCHMARKS := drafting sampling end_to_end index_build corpus_changes grammar_masks recycling \
-	assisted estimate host_time $(if $(TRACES),tokens_per_step acceptance verify_rows)
+	assisted estimate host_time fleet $(if $(TRACES),tokens_per_step acceptance verify_rows)
 
 # $(call trace,NAME,OPTION): the option and that file of the folder, where it has one.
 trace = $(foreach file,$(firstword $(wildcard $(TRACES:%=%/$(1).jsonl*))),$(2) $(file))
@@ -14,6 +14,7 @@ BENCHMARKS += $(if $(call trace,schemas),schemas) $(if $(call trace,neural),merg
 drafting_options = $(TRACES:%=--traces %)
 acceptance_options = $(drafting_options)
 tokens_per_step_options = $(drafting_options)
+fleet_options = $(drafting_options)
 merging_options = $(drafting_options)
 verify_rows_options = $(drafting_options)
 recycling_options = $(call trace,spec-bench,--prompts)

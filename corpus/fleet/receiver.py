@@ -14,7 +14,7 @@ from draftgram.corpus.fleet.tally import Tally
 from draftgram.corpus.pacing import paced
 
 # redis-py holds the GIL while it parses a page, so a step could wait for a long one.
-_PAGE_RECORDS = 64
+PAGE_RECORDS = 64
 _PAGES_AT_ONCE = 8
 _OVERRUN_SECONDS = 5.0
 
@@ -44,7 +44,7 @@ class Receiver:
         records: list[Record] = []
         try:
             for _ in range(_PAGES_AT_ONCE):
-                limit = 0 if self.waiting else _PAGE_RECORDS
+                limit = 0 if self.waiting else PAGE_RECORDS
                 header, entries = self._store.read(self._position, limit)
                 known = self.header
                 if not (header and known and header.epoch == known.epoch):

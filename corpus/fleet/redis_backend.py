@@ -111,7 +111,7 @@ class RedisBackend:
     def append(self, append: Append, retention: Retention) -> bool:
         sender, number = append.receipt
         keys = [*self._keys, f"{self._prefix}:receipt:{sender:x}"]
-        arguments = [*_limits(retention), append.epoch, number, *chain(*append.records)]
+        arguments: list[Any] = [*_limits(retention), append.epoch, number, *chain(*append.records)]
         with self._faults():
             return bool(self._append(keys, arguments))
 

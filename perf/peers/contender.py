@@ -64,6 +64,10 @@ class Contender(ABC):
     @abstractmethod
     def finish(self, slot: int) -> None: ...
 
+    def remember(self, responses: Sequence[Tokens]) -> None:
+        """Takes the responses of earlier requests. Most peers have no other kind of corpus."""
+        self.load_corpus(responses)
+
     def admit(self, slot: int, admission: Admission) -> None:
         self.start(slot, admission.prompt)
 

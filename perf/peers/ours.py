@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 import draftgram as dg
 from draftgram.replay.players import drafts_of
 from perf.peers.contender import DeviceContender, Draft, Sizes, Tokens
@@ -25,6 +27,14 @@ class Draftgram(DeviceContender):
             self.drafter.sync()
 
         return seconds(load, self.clock)
+
+    def remember(self, responses: Sequence[Tokens]) -> None:
+        slots = self._slots.new_zeros(1)
+        for response in responses:
+            self.drafter.add_request(0, [0])
+            tokens = torch.from_numpy(response).to(slots.device)
+            self.drafter.commit(slots, tokens[None], slots + len(response))
+            self.drafter.finish_request(0)
 
     def start(self, slot: int, prompt: Tokens) -> None:
         self.timed("intake", lambda: self.drafter.add_request(slot, prompt))

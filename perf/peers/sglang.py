@@ -45,6 +45,10 @@ class SGLang(Contender):
         del chunks[0][0]
         return seconds(lambda: self._core.load_external_corpus_named("corpus", chunks))
 
+    def remember(self, responses: Sequence[Tokens]) -> None:
+        for response in responses:
+            self._insert([response.tolist()])
+
     def start(self, slot: int, prompt: Tokens) -> None:
         tails = [prompt[-_PROMPT_WINDOW:].tolist()]
         self.timed("intake", lambda: self._insert(tails))

@@ -14,12 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from perf.peers.contender import NODES, DeviceContender, Draft, Sizes, Tokens
+from perf.peers.contender import DeviceContender, Draft, Sizes, Tokens
 from perf.peers.installed import import_alone
 from perf.timer import seconds
-
-_DRAFTS = NODES - 1
-_CHAIN = list(range(-1, _DRAFTS - 1))
 
 
 class _Speculator(DeviceContender):
@@ -31,7 +28,9 @@ class _Speculator(DeviceContender):
         self._sampled = torch.ones_like(self._slots)
         self._prompt_lengths = np.zeros(sizes.slots, np.int32)
         config = SimpleNamespace(
-            speculative_config=SimpleNamespace(num_speculative_tokens=_DRAFTS, **options),
+            speculative_config=SimpleNamespace(
+                num_speculative_tokens=sizes.shape.nodes - 1, **options
+            ),
             scheduler_config=SimpleNamespace(max_num_seqs=sizes.slots),
             model_config=SimpleNamespace(max_model_len=sizes.max_context),
         )
@@ -67,7 +66,7 @@ class _Speculator(DeviceContender):
         )
 
     def read_drafts(self) -> list[Draft]:
-        return [Draft(tokens, _CHAIN) for tokens in self._drafts.tolist()]
+        return [Draft.chain(tokens) for tokens in self._drafts.tolist()]
 
     def stage_tokens(self, contexts: list[Tokens], counts: list[int]) -> None:
         for slot, context, count in zip(self._staged, contexts, counts, strict=True):
@@ -96,13 +95,13 @@ class VllmNgram(_Speculator):
 
 
 class VllmSuffix(_Speculator):
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: Sizes, capacity: int = 1 << 24) -> None:
+        """The capacity is more than its default, so that it can hold a corpus of 10M tokens."""
         super().__init__(
             sizes,
             _module("suffix").SuffixSpeculator,
             suffix_decoding_max_tree_depth=24,
-            # More than its default, so that it can hold a corpus of 10M tokens.
-            suffix_decoding_corpus_tokens=1 << 24,
+            suffix_decoding_corpus_tokens=capacity,
             suffix_decoding_max_cached_requests=10_000,
             enable_adaptive_verification=False,
         )

@@ -49,13 +49,17 @@ def test_a_restart_is_warm_without_any_call(store, replica):
 
 
 def test_fragments_give_the_counts_of_the_whole_response(store, replica, device):
-    first, second = replica(store), replica(store, device)
+    first, second = replica(store, max_context=1024), replica(store, device)
     for _ in decode(first, TEXTS[0]):
         synchronize(first, second)
     reference, salt = History(len(second.history.sets)), namespace_salt("")
     for start in range(0, 40, 3):
         places = range(start, min(start + 3, 40))
         reference.remember([(salt, TEXTS[0][:place], TEXTS[0][place]) for place in places])
+    (long,) = random_texts(1, 700)
+    respond(first, long)
+    synchronize(first, second)
+    reference.remember([(salt, long[:place], long[place]) for place in range(700)], 8)
     assert (second.history.sets.long() % 2**32).tolist() == reference.words()
 
 

@@ -12,8 +12,11 @@ namespace dg {
 constexpr int kProtectedWays = 2;
 constexpr uint32_t kHalvingCount = 1023;
 constexpr int kListedRows = 256, kListedTokens = 256;
-// All tokens of a namespace meet in its order-0 set. A sample of each list will do.
-constexpr int kOrderZeroTokens = 32;
+// All tokens of a namespace meet in its order-0 set. A sample of each list will do, and a
+// smaller one of a whole fleet's tokens.
+constexpr int kOrderZeroTokens = 32, kFleetOrderZeroTokens = 8;
+constexpr int kRememberWarps = 8;
+constexpr int kUpdateWords = kHistoryLevels * kListedTokens / 32;
 
 struct HistoryLog {
   int64_t* entries;  // [capacity, 2]: serial << 32 | token, and salt. A ring.
@@ -24,7 +27,8 @@ struct HistoryLog {
 struct RememberShared {
   int64_t firsts[kListedRows];  // How many tokens the rows before have.
   int32_t tokens[kListedTokens];
-  HistoryKey keys[kHistoryLevels][kListedTokens];
+  HistoryKey keys[kHistoryLevels * kListedTokens];  // An update's number is its place here.
+  uint32_t owned[kRememberWarps][kUpdateWords];     // A bit for each update that a warp has to do.
 };
 
 // Spans, and the tokens that they point into.
@@ -118,10 +122,8 @@ struct HeldSet {
 template <class Block>
 DG_FN void remember_tokens(const Block& block, const HistoryTable& table,
                            const Responses& responses, int share, int shares,
-                           RememberShared& shared) {
-  const auto owner = [&](uint32_t set) {
-    return static_cast<int>(set & (shares * Block::kWarps - 1));
-  };
+                           int order_zero_tokens, RememberShared& shared) {
+  static_assert(Block::kWarps <= kRememberWarps, "every warp needs a row of `owned`");
   const auto list = [&](int i, int64_t, const Span& span, int position) {
     const Text text = {responses.texts + span.text, 0};
     shared.tokens[i] = text.tokens[position];
@@ -129,35 +131,44 @@ DG_FN void remember_tokens(const Block& block, const HistoryTable& table,
 #pragma unroll
     for (int level = 0, added = 0; level < kHistoryLevels; ++level) {
       for (; added < history_order(level); ++added) hash.add(text.before(position, added + 1));
-      const HistoryKey key = shared.keys[level][i] = hash.key(table.set_count);
-      if (owner(key.set) / Block::kWarps == share) prefetch_set(table.sets[key.set]);
+      const int update = level * kListedTokens + i;
+      const HistoryKey key = shared.keys[update] = hash.key(table.set_count);
+      const int owner = key.set & (shares * Block::kWarps - 1);
+      if (owner / Block::kWarps == share && (level || i < order_zero_tokens)) {
+        prefetch_set(table.sets[key.set]);
+        block_or(&shared.owned[owner % Block::kWarps][update / 32], 1u << update % 32);
+      }
     }
   };
-  const auto apply = [&](int count) {
+  const auto apply = [&](int) {
     block.for_each_warp(Block::kWarps, [&](const Warp& warp, int index) {
       HeldSet held = {};
       uint32_t held_set = ~0u;
-      for (int level = 0; level < kHistoryLevels; ++level) {
-        const int listed = level ? count : lesser(count, kOrderZeroTokens);
-        for (int first = 0; first < listed; first += 32) {
-          const HistoryKey* keys = shared.keys[level] + first;
-          uint32_t own = warp.ballot(lesser(listed - first, 32), [&](int i) {
-            return owner(keys[i].set) == share * Block::kWarps + index;
-          });
-          for (; own; own &= own - 1) {
-            const HistoryKey key = keys[lowest_bit(own)];
+      uint32_t* owned = shared.owned[index];
+      for (int first = 0; first < kUpdateWords; first += 32) {
+        uint32_t words = warp.ballot(32, [&](int i) { return owned[first + i] != 0; });
+        for (; words; words &= words - 1) {
+          const int word = first + lowest_bit(words);
+          for (uint32_t bits = owned[word]; bits; bits &= bits - 1) {
+            const int update = 32 * word + lowest_bit(bits);
+            const HistoryKey key = shared.keys[update];
             if (key.set != held_set) {
               if (held_set != ~0u) held.store(warp, table.sets[held_set]);
               held.load(warp, table.sets[held_set = key.set]);
             }
-            held.count(warp, key.tag, shared.tokens[first + lowest_bit(own)]);
+            held.count(warp, key.tag, shared.tokens[update % kListedTokens]);
           }
         }
       }
       if (held_set != ~0u) held.store(warp, table.sets[held_set]);
+      warp.sync();
+      warp.for_each(kUpdateWords, [&](int word) { owned[word] = 0; });
     });
     block.sync();
   };
+  // The first barrier of `for_each_token` comes before its first call of `list`.
+  block.for_each(Block::kWarps * kUpdateWords,
+                 [&](int i) { shared.owned[i / kUpdateWords][i % kUpdateWords] = 0; });
   responses.for_each_token(block, shared, list, apply);
 }
 
