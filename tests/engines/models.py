@@ -69,6 +69,18 @@ def model_with_mtp(folder):
     return _save(folder, config, weights)
 
 
+def model_for_two_ranks(folder):
+    """The test model with a fourth group of heads, all zeros. Its output stays the same."""
+    config = _test_model_config() | {"head_dim": 64, "num_attention_heads": 12}
+    weights = load_file(Path(model_folder()) / "model.safetensors")
+    for name, weight in weights.items():
+        if ".self_attn." in name:
+            axis = int(name.endswith("o_proj.weight"))
+            zeros = torch.zeros_like(weight.narrow(axis, 0, weight.shape[axis] // 3))
+            weights[name] = torch.cat((weight, zeros), axis)
+    return _save(folder, config | {"num_key_value_heads": 4}, weights)
+
+
 def random_model(folder, model_type, **sizes):
     """A tiny model with the test model's vocabulary."""
     from transformers import AutoConfig, AutoModelForCausalLM

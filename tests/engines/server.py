@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -62,6 +63,19 @@ class Server:
     def log(self):
         return self._log_path.read_text(errors="replace")
 
+    def openai(self):
+        """OpenAI's own client, for this server."""
+        import httpx
+        import openai
+
+        return openai.OpenAI(
+            base_url=f"http://{HOST}:{self._port}/v1",
+            api_key=self._key,
+            http_client=httpx.Client(trust_env=False),
+            timeout=_REQUEST_SECONDS,
+            max_retries=0,
+        )
+
     def request(self, path, body=None, *, method=None, key=..., timeout=_REQUEST_SECONDS):
         """Returns the status and the answer, parsed if it is JSON. `key=None` sends no key."""
         key = self._key if key is ... else key
@@ -80,6 +94,11 @@ class Server:
         with suppress(ValueError):
             return response.status, json.loads(text)
         return response.status, text
+
+    def metric(self, name, path):
+        """Its values, one for each set of labels."""
+        found = re.findall(rf"^{re.escape(name)}\S* (\S+)$", self.call(path), re.MULTILINE)
+        return [float(value) for value in found]
 
     def call(self, path, body=None, **options):
         """The answer to a request that must succeed."""

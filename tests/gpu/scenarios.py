@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import draftgram as dg
+from draftgram.kernels.hints import JUMP
 from draftgram.kernels.masks.grammar_feed import ROOT_ONLY, GrammarFeed
 
 VOCAB = 989
@@ -86,6 +87,12 @@ def grammar_hints(device):
     yield run.propose([0, 1, 2], hints=hints)
     yield run.commit([0], [[900]])
     yield run.propose([0], hints=hints)
+    looping = [[0, -1, 901, -1], [JUMP, 0, 0, 1], [JUMP, 0, 3, 2]]
+    astray = [[0, -1, -1, -1], [JUMP, 0, 2**31 - 1, 1], [JUMP, 0, 0, 2**30]]
+    nodes = run.tensor([looping, looping, astray, astray])
+    hints = dg.GrammarHints(run.tensor([20] * 4), run.tensor([3] * 4), nodes, masks)
+    yield run.commit([1, 2], [[1, 3], [3, 1]])
+    yield run.propose([0, 1, 2], hints=hints)
 
 
 def sizes_and_budgets(device):

@@ -5,6 +5,7 @@ import json
 import jsonschema
 import pytest
 
+from tests.engines.predictions import check_openai_predictions
 from tests.engines.sglang.serving import (
     ADMIN_KEY,
     API_KEY,
@@ -38,7 +39,7 @@ def server(plain, first_corpus, tmp_path_factory):
         "--speculative-ngram-external-corpus-max-tokens 300"
     )
     env = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
-    env["DRAFTGRAM_SGLANG_RECYCLE"] = "8"
+    env |= {"DRAFTGRAM_SGLANG_RECYCLE": "8", "DRAFTGRAM_SGLANG_FILE_ROOT": str(first_corpus.parent)}
     with serve(tmp_path_factory.mktemp("server"), flags, DRAFTGRAM_SGLANG="1", **env) as server:
         yield server
 
@@ -103,6 +104,36 @@ def test_a_prediction_cuts_the_steps_of_its_request_alone(server, plain):
     assert status == 400 and "draftgram_prediction" in str(refusal)
 
 
+def test_openais_client_predicts_the_output(server):
+    check_openai_predictions(server, "/corpus_metrics")
+
+
+def test_a_request_never_drafts_from_a_corpus_that_it_did_not_name(server, plain):
+    def offered():
+        name = 'draftgram_corpus_offered_tokens_total{corpus="private"}'
+        return server.metric(name, "/corpus_metrics")[0]
+
+    def naming(corpora):
+        answer = generate(server, "story", custom_params={"draftgram_corpora": corpora})
+        assert answer["output_ids"] == story["output_ids"]
+        return steps(answer)
+
+    story = plain["story"]
+    assert corpus_call(server, "add", corpus_id="private", documents=[story["text"]])[0] == 200
+    without = min(naming(["another"]), naming([]))
+    assert offered() == 0
+    assert 2 * naming(["another", "private"]) < without and offered() > 0
+    assert corpus_call(server, "remove", corpus_id="private")[0] == 200
+
+
+def test_the_add_route_reads_files_only_under_the_root(server, first_corpus, tmp_path):
+    (outside := tmp_path / "outside.jsonl").write_text('"Not for the server."\n')
+    status, refusal = corpus_call(server, "add", corpus_id="file", file_path=str(outside))
+    assert status == 400 and "outside the root" in refusal["message"]
+    assert corpus_call(server, "add", corpus_id="file", file_path=first_corpus.name)[0] == 200
+    assert corpus_call(server, "remove", corpus_id="file")[0] == 200
+
+
 def test_metrics_show_the_sources_the_steps_and_the_memory(server, answers):
     def metric(name):
         (line,) = (line for line in lines if line.startswith(f"draftgram_{name} "))
@@ -127,12 +158,12 @@ def test_history_serves_one_cache_salt_until_a_flush(server):
     assert steps_of("tenant") == pytest.approx(first, abs=2)
 
 
-def test_a_failed_load_leaves_the_server_and_its_corpora_intact(server, plain, tmp_path):
+def test_a_failed_load_leaves_the_server_and_its_corpora_intact(server, plain, first_corpus):
     assert (
         corpus_call(server, "add", corpus_id="kept", documents=[plain["story"]["text"]])[0] == 200
     )
     before = corpora(server)
-    broken = tmp_path / "broken.jsonl"
+    broken = first_corpus.with_name("broken.jsonl")
     broken.write_text('"fine"\n{not json\n')
     for body, cause in (
         ({"corpus_id": "kept", "documents": ["other words"]}, "already exists"),

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from pathlib import Path
 from uuid import uuid4
@@ -102,9 +101,7 @@ def steps(answer):
 
 
 def metric(server, name, path="/metrics"):
-    """Its values, one for each set of labels."""
-    found = re.findall(rf"^{re.escape(name)}\S* (\S+)$", server.call(path), re.MULTILINE)
-    return [float(value) for value in found]
+    return server.metric(name, path)
 
 
 def add_corpus(server, corpus_id, **body):

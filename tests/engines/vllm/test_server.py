@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
+from tests.engines.predictions import check_openai_predictions
 from tests.engines.vllm.serving import (
     EAGER,
     SCHEMA,
@@ -90,6 +91,10 @@ def test_a_prediction_cuts_the_steps_of_its_request_alone(server, plain):
     body = {"prompt": "Hi", "vllm_xargs": {"draftgram_prediction": [-5]}}
     status, refusal = server.request("/v1/completions", body)
     assert status == 400 and "draftgram_prediction" in str(refusal)
+
+
+def test_openais_client_predicts_the_output(server):
+    check_openai_predictions(server, "/v1/corpus_metrics")
 
 
 def test_metrics_show_the_sources_the_steps_and_the_memory(server, answers):

@@ -53,6 +53,16 @@ def test_a_response_is_drafted_for_its_own_salt_and_adapter_alone(device, writer
     assert [reader for reader in TENANTS if continues_text(drafting, reader)] == [writer]
 
 
+def test_a_store_carries_a_response_to_the_same_tenant_of_another_server(tmp_path):
+    first, second = (core(history_store=tmp_path / "history.db") for _ in range(2))
+    with first.drafter, second.drafter:
+        generate(first, TENANTS[4])
+        for drafting in (first, second):
+            drafting.drafter.history.synchronize(60)
+        assert [reader for reader in TENANTS if continues_text(second, reader)] == [TENANTS[4]]
+        assert second.report().drafts.history_store["taken_tokens"] == len(TEXT)
+
+
 def test_an_empty_salt_is_no_salt_and_a_lone_salt_is_its_namespace():
     assert Tenant("").namespace == Tenant().namespace == ""
     assert Tenant("team one").namespace == "team one"

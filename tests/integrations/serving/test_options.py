@@ -17,6 +17,7 @@ CHANGED = {
     "evict_corpora": True,
     "history": False,
     "history_bytes": 1 << 20,
+    "history_store": "redis://cache:6379?max_age=1d",
     "sampler": True,
     "merge": "mtp",
     "merge_steps": 2,
@@ -97,3 +98,14 @@ def test_a_bad_variable_is_named(monkeypatch, name, text):
 )
 def test_recycling_is_on_for_wide_trees_unless_the_option_decides(given, nodes, chain, guesses):
     assert Options(**given).recycled(nodes, chain=chain) == guesses
+
+
+def test_a_stores_password_is_in_no_dump_and_no_error(monkeypatch):
+    options = read_options(PREFIX, {"history_store": "redis://:sesame@cache"})
+    passed_on = options.model_dump(exclude_unset=True)
+    assert "sesame" not in f"{options} {passed_on}"
+    assert read_options(PREFIX, passed_on) == options
+    monkeypatch.setenv(f"{PREFIX}_HISTORY_STORE", "redis://:sesame@cache?max_age=soon")
+    with pytest.raises(dg.InputError, match=f"^{PREFIX}_HISTORY_STORE .*max_age") as refusal:
+        read_options(PREFIX)
+    assert "sesame" not in str(refusal.value)

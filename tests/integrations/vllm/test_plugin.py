@@ -1,5 +1,6 @@
 """The parts of the vLLM plugin that need no vLLM. tests/engines/vllm runs the real servers."""
 
+import logging
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -33,8 +34,9 @@ class Runner:
         )
         self.chains = Chains(states, Options(history_bytes=1 << 20, **options))
 
-    def add(self, slot, prompt, output=(), *, salt="", lora=None, **extra_args):
+    def add(self, slot, prompt, output=(), *, salt="", lora=None, name="cmpl-1", **extra_args):
         request = SimpleNamespace(
+            req_id=name,
             prefill_token_ids=[*prompt, *output],
             prompt_len=len(prompt),
             lora_request=lora and SimpleNamespace(lora_name=lora, lora_path="adapters"),
@@ -195,6 +197,20 @@ def test_history_is_shared_only_under_one_lora_adapter(device, reader, is_shared
     runner = Runner(device)
     runner.generate(0, [3], TEXT, lora="a")
     assert runner.continues_text(lora=reader) == is_shared
+
+
+def test_vllms_warm_up_stays_out_of_the_history(device):
+    runner = Runner(device)
+    runner.generate(0, [3], TEXT, name="_warmup_0_")
+    assert not runner.continues_text()
+
+
+@pytest.mark.parametrize("password", ["sesame", "it's sesame", 'it\'s "sesame"'])
+def test_vllms_line_of_arguments_hides_the_history_store(caplog, password):
+    plugin.register()
+    options = {"history_store": f"redis://:{password}@cache", "recycle": 8}
+    logging.getLogger("vllm.entrypoints.common.startup").warning("args: %s", [options])
+    assert caplog.messages == ["args: [{'history_store': '***', 'recycle': 8}]"]
 
 
 def test_a_request_names_its_corpora_in_its_extra_arguments(device):

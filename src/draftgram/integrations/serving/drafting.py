@@ -32,11 +32,13 @@ class Drafting:
 
     def __init__(self, options: Options, *, seed: int | None = None, **layout: Any) -> None:
         self.options = options
+        store = options.history_store if options.history else None
         self.drafter = drafter = Drafter(
             max_corpus_tokens=options.max_corpus_tokens,
             max_corpora=options.max_corpora,
             evict_corpora=options.evict_corpora,
             history_bytes=options.history_bytes,
+            history_store=store.get_secret_value() if store else None,
             max_prediction=options.max_prediction,
             **layout,
         )

@@ -9,8 +9,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
+from draftgram.corpus.fleet.location import parse_location
 from draftgram.corpus.history import MAX_HISTORY_BYTES, MIN_HISTORY_BYTES
 from draftgram.kernels.drafting.recycle import MAX_GUESSES
 from draftgram.kernels.drafting.state import MAX_CONTEXT
@@ -32,6 +41,7 @@ class Options(BaseModel):
     evict_corpora: bool = False
     history: bool = True
     history_bytes: int = Field(128 << 20, ge=MIN_HISTORY_BYTES, le=MAX_HISTORY_BYTES)
+    history_store: SecretStr | None = None
     sampler: bool = False
     merge: Literal["eagle", "eagle3", "mtp", "draft_model"] | None = None
     merge_steps: int = Field(3, ge=0, lt=MAX_NODES)
@@ -50,6 +60,15 @@ class Options(BaseModel):
         if root is not None and not os.path.isdir(root):
             raise ValueError(f"{root!r} is not a directory")
         return root
+
+    @field_validator("history_store", mode="before")
+    @classmethod
+    def _hidden_store(cls, store: Any) -> Any:
+        """Its URL may hold a password, and engines log their configuration."""
+        if store is None or isinstance(store, SecretStr):
+            return store
+        parse_location(store)
+        return SecretStr(os.fspath(store))
 
     def recycled(self, nodes: int, *, chain: bool) -> int:
         """The guesses a node. Chains and small trees gain too little to pay for finding them."""
@@ -95,5 +114,6 @@ def _checked(values: Mapping[str, Any], label: Callable[[str], str], **how: Any)
         if name not in Options.model_fields:
             known = ", ".join(Options.model_fields)
             raise InputError(f"{label(name)} is no option; there are {known}") from None
-        raise InputError(f"{label(name)} cannot be {values[name]!r}: {fault['msg']}") from None
+        value = "that" if name == "history_store" else repr(values[name])
+        raise InputError(f"{label(name)} cannot be {value}: {fault['msg']}") from None
     return {name: getattr(options, name) for name in values}

@@ -64,7 +64,8 @@ class Chains:
         """Also for a request that comes back. vLLM writes its tokens before the next step."""
         tenant, lora = None, request.lora_request
         # Without our scheduler's message, the request might have had any salt.
-        if hasattr(request, "cache_salt"):
+        # vLLM's warm-up writes nonsense, which a history store would keep.
+        if hasattr(request, "cache_salt") and not request.req_id.startswith("_warmup_"):
             tenant = Tenant(request.cache_salt, (lora.lora_name, lora.lora_path) if lora else ())
         fields = getattr(request.sampling_params, "extra_args", None)
         lengths = len(request.prefill_token_ids), request.prompt_len

@@ -1,5 +1,6 @@
 """The entry point, which vLLM calls in each of its processes, whether or not it will draft."""
 
+import logging
 import re
 import sys
 from typing import Any
@@ -16,6 +17,7 @@ MERGED_METHODS = {
 """vLLM's methods that draftgram can join, each with its class in config.py."""
 
 _ASKED_FOR = re.compile(rf"""method["']?\s*[:= ]\s*["']?{METHOD}\b""")
+_STORE = re.compile(r"""(history_store['"]: )(['"])(?:\\.|(?!\2).)*\2""")
 
 
 def drafts_with_us(spec: Any) -> bool:
@@ -25,6 +27,7 @@ def drafts_with_us(spec: Any) -> bool:
 
 def register() -> None:
     """Registers names. vLLM imports what one stands for only if that method is chosen."""
+    logging.getLogger("vllm.entrypoints.common.startup").addFilter(_hide_history_store)
     try:
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
@@ -38,3 +41,10 @@ def register() -> None:
 
             check_vllm()
             raise
+
+
+def _hide_history_store(record: logging.LogRecord) -> bool:
+    """vLLM logs its arguments before it reads them, and a store's URL may hold a password."""
+    if _STORE.search(message := record.getMessage()):
+        record.msg, record.args = _STORE.sub(r"\1'***'", message), ()
+    return True
