@@ -23,7 +23,7 @@ index_build_options = $(call trace,chat-corpus,--corpus)
 grammar_masks_options = $(call trace,json,--trace)
 schemas_options = $(call trace,schemas)
 
-.PHONY: bench bench-peers bench-plots $(BENCHMARKS:%=bench-%)
+.PHONY: bench bench-peers bench-vllm-port bench-plots $(BENCHMARKS:%=bench-%)
 
 # One at a time, even under -j. One that fails does not stop the others.
 bench: bench-peers ## Run every benchmark beside the peers, and plot; TRACES=folder adds replays
@@ -40,6 +40,11 @@ bench-plots: $(ENV)
 bench-peers: $(ENV) ## Install the benchmark peers under build/
 	-$(MAKE) -k $(patsubst %,$(PEERS)/%/installed,sglang arctic $(if $(DRIVER_CUDA),vllm))
 
+# With a later Triton or NumPy, the interpreter cannot run vLLM's kernels.
+bench-vllm-port: $(ENV) $(PEERS)/vllm/installed $(PEERS)/interpreter/ready
+	PYTHONPATH="$(abspath $(PEERS)/interpreter):$$PYTHONPATH" \
+		$(PY) -m perf.peers.vllm_port $(RESULTS)/vllm_port.json
+
 PEER_PIP = $(PY) -m pip install -q --no-deps --no-compile --upgrade --target $(@D)
 
 $(PEERS)/sglang/installed:
@@ -48,6 +53,10 @@ $(PEERS)/sglang/installed:
 
 $(PEERS)/vllm/installed:
 	$(PEER_PIP) vllm==0.35.0
+	touch $@
+
+$(PEERS)/interpreter/ready:
+	$(PEER_PIP) triton==3.6.0 numpy==2.2.6
 	touch $@
 
 # Built beside the torch that is already there: an isolated build would download another.

@@ -35,4 +35,5 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: SmolLM2-135M-Instruct
+      - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends redis-server
       - run: ${{ matrix.command }}

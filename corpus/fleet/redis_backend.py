@@ -94,12 +94,15 @@ class RedisBackend:
 
     def read(self, after: Position, limit: int) -> Page:
         with self._faults():
-            commands = self._client.pipeline().hgetall(self._keys[0])
+            # A full server would refuse a transaction.
+            commands = self._client.pipeline(transaction=False).hgetall(self._keys[0])
             if limit:
                 commands.xrange(self._keys[1], f"({after}", count=limit)
             header, *found = commands.execute()
         entries = []
         for position, fields in chain(*found):
+            if fields.get(b"first") == header.get(b"total", b""):
+                break  # It was appended after the header had been read.
             first = int(fields[b"first"]) if fields.get(b"first", b"").isdigit() else None
             entries.append(Entry(position.decode(), first, fields.get(b"record", b"")))
         return Page({_text(name): _text(value) for name, value in header.items()}, entries)

@@ -1,22 +1,23 @@
 """What vLLM's suffix speculator drafts, worked out in NumPy, since its kernels need a GPU.
 
-`python -m perf.peers.vllm_port` compares it with the real kernels in Triton's interpreter.
+`make bench-vllm-port` compares it with the real kernels in Triton's interpreter.
 """
 
 from __future__ import annotations
 
-import json
 import os
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from draftgram.replay.run import advance
 from perf.peers.contender import Contender, Draft, Shape, Sizes, Tokens
-from perf.timer import seconds
+from perf.timer import seconds, write_results
 
 DEFAULT_CAPACITY = 1 << 20
 _DEPTH, _WAYS, _PROMPT_TOKENS = 24, 8, 3
@@ -136,4 +137,6 @@ def compare_with_the_kernels(requests: int = 24) -> dict[str, int]:
 
 if __name__ == "__main__":
     os.environ["TRITON_INTERPRET"] = "1"
-    print(json.dumps(compare_with_the_kernels()))
+    print(counts := compare_with_the_kernels())
+    write_results(Path(sys.argv[1]), counts)
+    sys.exit(counts["equal_drafts"] != counts["steps"])

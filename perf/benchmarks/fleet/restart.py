@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import multiprocessing
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -62,9 +59,6 @@ def measure(traces: Workloads, peers: bool) -> dict[str, Any]:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 row = results.setdefault(name, {})[label] = pool.submit(run, conversations).result()
             print(f"{name:8} {label:18}", row, flush=True)
-    if peers and is_installed("vllm"):
-        check = subprocess.check_output([sys.executable, "-m", "perf.peers.vllm_port"])
-        results["vllm_port_against_the_kernels"] = json.loads(check)
     return results | {"peers": versions() if peers else {}}
 
 

@@ -28,7 +28,10 @@ def measure(traces: Workloads) -> dict[str, Any]:
     groups = json_lines(traces.file("rollouts"))
     epochs = [
         [
-            [Conversation([Request(encoded(group["prompt"]), encoded(text))]) for text in samples]
+            [
+                Conversation([Request(encoded(group["prompt"]), encoded(text))], None)
+                for text in samples
+            ]
             for group in groups
             for samples in [group["epochs"][epoch]]
         ]
