@@ -198,6 +198,22 @@ def a_saved_history(device):
     yield run.propose([1])
 
 
+def a_history_store(device):
+    """More tokens than a block lists at once."""
+    with tempfile.TemporaryDirectory() as folder:
+        run = Run(device, max_context=1024, max_nodes=2, history_store=f"{folder}/store")
+        answer = run.text(400, alphabet=30)
+        with run.drafter:
+            run.drafter.add_request(0, [1])
+            yield run.commit([0], [answer])
+            run.drafter.history.synchronize()
+        run = Run(device, max_nodes=2, history_store=f"{folder}/store")
+        with run.drafter:
+            run.drafter.history.synchronize()
+            run.drafter.add_request(1, answer[380:390])
+            yield run.propose([1]), run.drafter.history.sets.tolist()
+
+
 def grammar_feed(device):
     def tensor(values):
         return torch.tensor(values, dtype=torch.int32, device=device)
@@ -224,5 +240,6 @@ SCENARIOS = [
     predictions,
     many_corpora,
     a_saved_history,
+    a_history_store,
     grammar_feed,
 ]

@@ -25,11 +25,12 @@ from tests.corpus.store.tools import wait_until
 from tests.corpus.test_history_save import saved_responses
 from tests.drafter.tools import VOCAB, commit, ints, propose, respond, small_drafter
 from tests.gpu.graphs import captured, recordable_kernels
+from tests.gpu.test_step_rules import allocations, waits_for_the_device
 from tests.reference.history import History
 
 
-def test_one_drafts_what_another_generated_and_nothing_is_sent_back(store, replica, device):
-    first, second = replica(store, device), replica(store, device)
+def test_one_drafts_what_another_generated_and_nothing_is_sent_back(store, replica):
+    first, second = replica(store), replica(store)
     assert not recites(second, TEXTS[0])
     respond(first, TEXTS[0])
     synchronize(first, second, first)
@@ -48,8 +49,8 @@ def test_a_restart_is_warm_without_any_call(store, replica):
     assert stored(store) == [TEXTS[0]]
 
 
-def test_fragments_give_the_counts_of_the_whole_response(store, replica, device):
-    first, second = replica(store, max_context=1024), replica(store, device)
+def test_fragments_give_the_counts_of_the_whole_response(file_store, replica, device):
+    first, second = replica(file_store, max_context=1024), replica(file_store, device)
     for _ in decode(first, TEXTS[0]):
         synchronize(first, second)
     reference, salt = History(len(second.history.sets)), namespace_salt("")
@@ -138,12 +139,12 @@ def test_a_cache_flush_erases_nothing(file_store, replica):
     assert recites(drafter, TEXTS[0])
 
 
-def test_a_large_store_comes_in_bounded_steps_through_a_bounded_inbox(store, replica, device):
-    first, texts = replica(store, history_bytes=1 << 26), random_texts(1500, 500)
+def test_a_large_store_comes_in_bounded_steps_through_a_bounded_inbox(file_store, replica, device):
+    first, texts = replica(file_store, history_bytes=1 << 26), random_texts(1500, 500)
     for text in texts:
         respond(first, text)
     synchronize(first)
-    second = replica(store, device, history_bytes=1 << 26)
+    second = replica(file_store, device, history_bytes=1 << 26)
     wait_until(lambda: second.history.sharing._receiver.waiting)
     memory, taken = second.memory_bytes, [0]
 
@@ -198,6 +199,20 @@ def test_a_graph_needs_no_new_capture(file_store, replica, device):
     wait_until(lambda: second.sync() or TEXTS[0][20] in replay().tokens[0].tolist())
 
 
+@pytest.mark.cuda
+def test_intake_neither_waits_nor_allocates(file_store, replica):
+    first, second = replica(file_store), replica(file_store, "cuda")
+    # The driver may wait for the device when it first loads a kernel.
+    for number, text in enumerate(TEXTS[:2], 1):
+        respond(first, text)
+        wait_until(lambda: second.history.sharing.inbox.scheduled_tokens == 40 * number)  # noqa: B023
+        assert allocations(second.sync) == 0
+    respond(first, TEXTS[2])
+    wait_until(lambda: second.history.sharing.inbox.scheduled_tokens == 120)
+    assert not waits_for_the_device(second.sync)
+    assert stat(second, "taken_tokens") == 120
+
+
 def test_retention_by_tokens_keeps_the_latest(store, replica):
     drafter = replica(f"{store}?max_tokens=130")
     for text in TEXTS:
@@ -217,8 +232,8 @@ def test_retention_by_age_needs_no_new_tokens(store, replica):
 
 
 @pytest.mark.parametrize("namespace", ["a", None])
-def test_erasing_reaches_running_drafters(store, replica, device, namespace, tmp_path):
-    drafters = first, second = replica(store, device), replica(store, device)
+def test_erasing_reaches_running_drafters(store, replica, namespace, tmp_path):
+    drafters = first, second = replica(store), replica(store)
     respond(first, TEXTS[0], namespace="a")
     respond(first, TEXTS[1], namespace="b")
     synchronize(first, second)
@@ -235,8 +250,10 @@ def test_erasing_reaches_running_drafters(store, replica, device, namespace, tmp
     assert saved_responses(tmp_path / "saved") == [TEXTS[2]]
 
 
-def test_an_idle_drafter_never_drafts_erased_text_and_keeps_what_follows(file_store, replica):
-    first, second = replica(file_store), replica(file_store)
+def test_an_idle_drafter_never_drafts_erased_text_and_keeps_what_follows(
+    file_store, replica, device
+):
+    first, second = replica(file_store), replica(file_store, device)
     respond(first, TEXTS[0])
     wait_until(lambda: second.history.sharing.inbox.scheduled_tokens)
     erase(file_store)

@@ -1,4 +1,4 @@
-"""Drafts from an assistant model, from a prediction, and from the prompt's logits."""
+"""Drafts from an assistant model, a prediction, a history store, and the prompt's logits."""
 
 import pytest
 import torch
@@ -123,3 +123,16 @@ def test_the_prompts_logits_are_recycled_where_trees_are_wide(options, recycled,
         assert generator.generate([prompt], greedy(2))[0].tokens == plain_output(model, prompt, 2)
     best = model(torch.tensor([prompt])).logits[0].argmax(-1).tolist()
     assert [guesses[:, 0].tolist() == best[at:] for guesses, at in calls] == [True] * recycled
+
+
+def test_a_new_generator_drafts_from_the_store_and_changes_no_token(tmp_path):
+    model, completions = tiny_model(), []
+    params = dg.SamplingParams(temperature=1, seed=3, min_tokens=60, max_tokens=60)
+    options = {"cost": FREE_DRAFTS, "recycle": 0, "history_store": tmp_path / "history.db"}
+    for _ in range(2):
+        with Generator(model, **options) as generator:
+            generator.drafter.history.synchronize()
+            completions += generator.generate(PROMPTS[:1], params)
+    cold, warm = completions
+    assert warm.tokens == cold.tokens
+    assert 2 * warm.steps < cold.steps
