@@ -30,7 +30,7 @@ def warm_start(backend: str, tokens: int, namespaces: int) -> dict[str, float]:
 
 
 def redis_load(replicas: int) -> dict[str, Any]:
-    """Plays whole polls of a fleet over TCP, as slowly as need be, and asks Redis what they cost."""
+    """Plays a fleet's polls over TCP, as slowly as need be, and asks Redis what they cost."""
     port = free_port()
     with RedisServer("--port", str(port)) as server, server.client() as client:
 

@@ -27,8 +27,8 @@ from perf.workloads import Workloads
 
 _IN_FLIGHT = 8
 _SHAPES = {"tree-16": TREE_16, "chain-8": Shape(9, chain=True)}
-# The better setting for each shape, as the cold benchmark found it.
-_PEERS = {"tree-16": ("sglang", "arctic-16"), "chain-8": ("sglang-prob", "arctic-16")}
+# Their best settings in the cold benchmark. SGLang is slow to fill, so it has its own shape only.
+_PEERS = {"tree-16": ("sglang", "arctic-16"), "chain-8": ("arctic-16",)}
 
 Make = Callable[[Sizes], Contender]
 

@@ -28,7 +28,7 @@ def run(capsys):
 
 @pytest.fixture
 def drafter(store, replica):
-    """Has written two responses side by side in many fragments, and a third in another namespace."""
+    """Has written two responses side by side in fragments, and one in another namespace."""
     drafter = replica(store)
     for _ in zip(
         decode(drafter, TEXTS[0], 1, namespace="a"),
