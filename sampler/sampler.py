@@ -73,9 +73,9 @@ class Sampler:
         mask_deadline: CPU seconds that a request's masks may take in one step before its drafts
             are given up. Ranks that must agree need `process_group` beside it.
         mask_budget: CPU seconds a step that a request's grammar may take on average. Beyond them
-            it loses its drafts, and may end with `GRAMMAR_FAILED`. "auto" stops runaway grammars
-            only. It is None (no bound) beside `mask_deadline`, and in a distributed job without
-            `process_group`.
+            it loses its drafts, and may end with `GRAMMAR_FAILED`. "auto" takes drafts only, and
+            ends no request. It is None (no bound) beside `mask_deadline`, and in a distributed job
+            without `process_group`.
         process_group: A gloo group of the ranks that must agree. They then compare their clocks.
     """
 

@@ -24,8 +24,6 @@ MOST_STRIKES = 3
 _DEFAULT_SECONDS = 0.05
 _STEADY_SECONDS = 1.0
 """The default for a grammar whose masks do not grow slow. A wide tree of them may take a while."""
-_SLOW_MASK_SECONDS, _SLOW_SECONDS_A_TOKEN = 0.5, 1e-5
-"""Careless rules, such as words with optional spaces between them, cost up to half of this."""
 _SAVED_STEPS = 10
 _BRIEF = 1e-3
 
@@ -89,7 +87,7 @@ class Account:
 
 
 class Budget:
-    """A sampler's limits. The default ones are for runaways, far from any ordinary grammar."""
+    """A sampler's limits. The default ones take drafts away, and never end a request."""
 
     def __init__(self, per_step: Any, deadline: Any, process_group: Any) -> None:
         if process_group is not None and not _serves_the_cpu(process_group):
@@ -98,7 +96,6 @@ class Budget:
         if isinstance(per_step, str) and per_step == "auto":
             # Ranks that cannot compare their clocks must not act on them.
             has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-            # A deadline alone promises that no output changes, so it must end no request.
             self._is_default = deadline is None and not (has_peers and process_group is None)
             per_step = _DEFAULT_SECONDS if self._is_default else None
         self._per_step = _seconds("mask_budget", per_step)
@@ -106,12 +103,11 @@ class Budget:
         self.is_bounded = min(self._per_step, self._deadline) < math.inf
         self.process_group = process_group
 
-    def open_account(self, grammar: Grammar, vocab_size: int) -> Account:
+    def open_account(self, grammar: Grammar) -> Account:
         if not self._is_default:
             return Account(self._per_step, self._deadline, self._per_step)
         per_step = _DEFAULT_SECONDS if grammar.may_grow_slow else _STEADY_SECONDS
-        slow_mask = max(per_step, _SLOW_MASK_SECONDS, _SLOW_SECONDS_A_TOKEN * vocab_size)
-        return Account(per_step, self._deadline, slow_mask)
+        return Account(per_step, self._deadline, slow_mask=math.inf)
 
     def agree(self, watches: Sequence[Stopwatch]) -> None:
         """Gives every rank the slowest rank's readings, so that all decide alike."""

@@ -72,7 +72,7 @@ class Matchers:
             raise InputError("stop_token_ids holds no id of the tokenizer: the grammar cannot end")
         marker = self._markers.get(params.grammar_after, grammar)
         length = len(token_array("prompt_ids", prompt_ids))
-        account = self.budget.open_account(grammar, vocab_size)
+        account = self.budget.open_account(grammar)
         matcher = Matcher(grammar, own_stops, stops, marker, length, account)
         matcher.take_output(tuple(output))
         return matcher, params

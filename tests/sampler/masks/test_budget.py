@@ -70,9 +70,8 @@ def test_a_slow_grammar_loses_drafts_until_it_keeps_to_its_budget(way, hints, mo
 
 
 @ways
-@pytest.mark.parametrize(("budget", "seconds"), [("auto", 1.2), (BUDGET, 0.3)])
-def test_a_grammar_too_slow_without_drafts_ends_alone(way, budget, seconds, monkeypatch, caplog):
-    sampler = two_requests(way, mask_budget=budget)
+def test_a_grammar_too_slow_for_a_set_budget_ends_alone(way, monkeypatch, caplog):
+    sampler, seconds = two_requests(way, mask_budget=BUDGET), 0.3
     slow = SlowGrammar(sampler, monkeypatch, seconds)
     statuses, (_, other_tokens) = decode(sampler, [0, 1], 8)
     assert statuses[2] == [0, 0] and statuses[-1] == [dg.Status.GRAMMAR_FAILED, 0]
@@ -81,8 +80,8 @@ def test_a_grammar_too_slow_without_drafts_ends_alone(way, budget, seconds, monk
 
 
 @ways
-@pytest.mark.parametrize(("options", "seconds"), [({}, 0.4), ({"mask_deadline": 0.1}, 9.0)])
-def test_a_careless_grammar_or_one_under_a_deadline_never_ends(way, options, seconds, monkeypatch):
+@pytest.mark.parametrize(("options", "seconds"), [({}, 0.4), ({}, 60), ({"mask_deadline": 0.1}, 9)])
+def test_without_a_set_budget_no_grammar_is_ended(way, options, seconds, monkeypatch):
     sampler = two_requests(way, **options)
     SlowGrammar(sampler, monkeypatch, seconds)
     statuses, (slow_tokens, other_tokens) = decode(sampler, [0, 1], 12)
@@ -91,7 +90,7 @@ def test_a_careless_grammar_or_one_under_a_deadline_never_ends(way, options, sec
 
 @ways
 def test_one_long_pause_ends_nothing(way, monkeypatch):
-    sampler = two_requests(way)
+    sampler = two_requests(way, mask_budget=BUDGET)
     slow = SlowGrammar(sampler, monkeypatch, 5.0)
     decode(sampler, [0, 1], 1)
     slow.seconds = 0.0
@@ -110,7 +109,7 @@ def test_a_large_schema_on_a_slow_machine_keeps_all_its_drafts(way, monkeypatch)
 
 @ways
 def test_a_request_that_holds_up_nobody_goes_on(way, monkeypatch):
-    sampler = two_requests(way)
+    sampler = two_requests(way, mask_budget=BUDGET)
     SlowGrammar(sampler, monkeypatch, 3.0)
     assert decode(sampler, [0], 5) == ([[0]] * 5, [5])
 
@@ -134,8 +133,8 @@ def test_a_deadline_bounds_each_step(way, monkeypatch):
 
 def on_ranks_of_which_one_is_slow(rank):
     results = []
-    for group in (None, dist.group.WORLD):
-        sampler = two_requests("lazy", process_group=group)
+    for group, budget in ((None, "auto"), (dist.group.WORLD, "auto"), (dist.group.WORLD, BUDGET)):
+        sampler = two_requests("lazy", process_group=group, mask_budget=budget)
         with pytest.MonkeyPatch.context() as patch:
             SlowGrammar(sampler, patch, 0.8 * rank)
             results.append(decode(sampler, [0, 1], 10, "nodes"))
@@ -145,5 +144,6 @@ def on_ranks_of_which_one_is_slow(rank):
 def test_ranks_decide_by_the_slowest_clock_or_by_none():
     quick, slow = run_ranks(on_ranks_of_which_one_is_slow, 2)
     assert quick == slow
-    (_, unbounded_tokens), (statuses, _) = quick
+    (_, unbounded_tokens), (by_default, (slow_tokens, _)), (statuses, _) = quick
+    assert by_default == [[0, 0]] * 10 and 10 <= slow_tokens < 80
     assert unbounded_tokens == [80, 80] and statuses[-1] == [dg.Status.GRAMMAR_FAILED, 0]
