@@ -13,7 +13,13 @@ import xgrammar
 
 from draftgram.sampler.grammar.free_text import Shortcut, free_text_rules
 from draftgram.sampler.grammar.regular.automaton import intersect
-from draftgram.sampler.grammar.regular.ebnf import SURROGATES, character_class, encodable, literal
+from draftgram.sampler.grammar.regular.ebnf import (
+    SURROGATES,
+    character_class,
+    encodable,
+    literal,
+    unused_prefix,
+)
 from draftgram.sampler.grammar.vocabulary import Vocabulary
 
 _STRING = r'"(?:\\.|[^"\\])*"'
@@ -74,9 +80,7 @@ class _Rewriter:
     def __init__(self, ebnf: str, vocabulary: Vocabulary) -> None:
         self._ebnf = ebnf
         self._vocabulary = vocabulary
-        self._prefix = "text"
-        while self._prefix in ebnf:
-            self._prefix += "_"
+        self._prefix = unused_prefix("text", ebnf)
         self._added: dict[str, list[str]] = {}
 
     def rewrite(self) -> str:

@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import xgrammar
 
 from draftgram.kernels.errors import GrammarError
+from draftgram.sampler.grammar import families
+from draftgram.sampler.grammar.families import HARMONY, Format, parts, sequence, text
 from draftgram.sampler.grammar.formats import wrong
 
 # A name is pasted into JSON and XML as it is, so it may hold nothing that they would escape.
 _NAME = re.compile(r"[\w.:/-]+")
+_MARK = "\ue000"  # Stands around a tool's number.
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _SOME_TOOL = {"type": "function", "function": {"name": "f", "parameters": _NO_PARAMETERS}}
 _REASONING = {True: "enabled", False: "disabled", "auto": "auto"}
-_HARMONY = "harmony"  # The only family with built-in tools.
+_SCHEMA_FIELDS = (
+    "parameters",
+    "inputSchema",  # MCP
+    "input_schema",  # Anthropic
+    "parametersJsonSchema",  # Gemini
+    "parameters_json_schema",
+)
+# What those APIs put beside a schema. Any other field of a tool that has none may be meant as one.
+_OTHER_FIELDS = {
+    *("type", "function", "name", "title", "description", "strict", "annotations", "icons"),
+    *("outputSchema", "output_schema", "execution", "_meta", "meta", "cache_control"),
+    *("defer_loading", "allowed_callers", "input_examples", "response", "behavior"),
+}
 
 
 class ToolRequest:
@@ -32,7 +46,8 @@ class ToolRequest:
             raise wrong("tools", "a list", tools)
         self._parameters: dict[str, dict[str, Any]] = {}
         self._strict: list[str] = []
-        self._functions: set[str] = set()
+        self._names: list[str] = []
+        self._functions: dict[str, str] = {}
         self._tools = [self._tool(tool, index) for index, tool in enumerate(tools)]
 
     @property
@@ -41,7 +56,7 @@ class ToolRequest:
         return {id(schema): pointer for pointer, schema in self._parameters.items()}
 
     def is_strict(self, pointer: str) -> bool:
-        return pointer.startswith(tuple(f"{schema}/" for schema in self._strict))
+        return f"{pointer}/".startswith(tuple(f"{schema}/" for schema in self._strict))
 
     def tag(self) -> dict[str, Any]:
         reasoning = self._body.get("reasoning", False)
@@ -53,19 +68,38 @@ class ToolRequest:
         choice = self._choice(self._body.get("tool_choice", "auto"))
         form = self._format(self._tools, choice, _REASONING[reasoning], parallel)
         mode = choice.get("allowed_tools", {}).get("mode") if isinstance(choice, dict) else choice
-        if self._family == _HARMONY and mode not in ("auto", "none"):
-            form = _ending_in_a_call(form, parallel)
         if choice == "none":
             # xgrammar then allows any text, even that of a call.
             with_calls = self._format([_SOME_TOOL], "auto", "disabled", parallel)
-            triggers = [text for part in _parts(with_calls) for text in part.get("triggers", ())]
-            for part in _parts(form):
+            triggers = [each for part in parts(with_calls) for each in part.get("triggers", ())]
+            for part in parts(form):
                 if part["type"] == "any_text":
                     part["excludes"] += triggers
-        for part in list(_parts(form)):
+        for part in list(parts(form)):
             if part["type"] == "json_schema" and isinstance(part["json_schema"], dict):
                 part["json_schema"] = self._parameters[part["json_schema"]["$comment"]]
-        return {"format": form}
+        if reasoning is not False:
+            with_opening = self._format([], "auto", "auto", parallel)
+            form = families.with_own_opening(form, with_opening)
+        form = families.as_templates_write(
+            self._family, form, mode not in ("auto", "none"), parallel
+        )
+        return {"format": self._named(form)}
+
+    def _named(self, value: Any) -> Any:
+        """Puts the names in. Calls that differ in nothing else share the text around the name."""
+        match value:
+            case str():
+                return re.sub(rf"{_MARK}(\d+){_MARK}", lambda mark: self._names[int(mark[1])], value)
+            case list():
+                return list(map(self._named, value))
+            case {"type": "json_schema"}:
+                return value
+            case {"tags": tags}:
+                value = value | {"tags": _merged(tags)}
+        if isinstance(value, dict):
+            return {key: self._named(item) for key, item in value.items()}
+        return value
 
     def _format(self, tools: list[Any], choice: Any, reasoning: Any, parallel: bool) -> Any:
         try:
@@ -78,17 +112,21 @@ class ToolRequest:
         return tag.format.model_dump(mode="json")
 
     def _tool(self, tool: Any, index: int) -> dict[str, Any]:
-        """The tool as xgrammar takes it. Its schema stays here, and a pointer goes in its place."""
+        """The tool as xgrammar takes it. Its name and schema stay here, and marks take their place."""
         field, pointer = f"tools[{index}]", f"/tools/{index}"
         if not isinstance(tool, dict):
             raise wrong(field, "an object", tool)
         kind, fields = tool.get("type", "function"), tool
-        if kind != "function" and (self._family != _HARMONY or not isinstance(kind, str)):
+        if kind is None or (kind == "custom" and "input_schema" in tool):  # Anthropic's functions.
+            kind = "function"
+        if kind != "function" and (self._family != HARMONY or not isinstance(kind, str)):
             raise wrong(f"{field}.type", "'function'", kind)
         if "function" in tool:  # The Responses API has these fields in the tool itself.
             field, pointer, fields = f"{field}.function", f"{pointer}/function", tool["function"]
             if not isinstance(fields, dict):
                 raise wrong(field, "an object", fields)
+            if misplaced := [key for key in _SCHEMA_FIELDS if tool.get(key) is not None]:
+                raise GrammarError(f"tools[{index}].{misplaced[0]} belongs inside {field}")
         name = fields.get("name", None if kind == "function" else kind)
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise wrong(f"{field}.name", "made of letters, digits and _ . : / -", name)
@@ -96,20 +134,22 @@ class ToolRequest:
             raise GrammarError(f"{field}.name is {name!r}, as is an earlier tool's")
         if not isinstance(fields.get("strict"), bool | None):
             raise wrong(f"{field}.strict", "true or false", fields["strict"])
-        schema = fields.get("parameters")
+        key = _schema_field(fields, field, may_have_others=kind != "function")
+        schema = fields.get(key)
         if schema is None:
             schema = dict(_NO_PARAMETERS) if kind == "function" else {}
         if not isinstance(schema, dict):
-            raise wrong(f"{field}.parameters", "a JSON schema object", schema)
+            raise wrong(f"{field}.{key}", "a JSON schema object", schema)
         if schema.keys().isdisjoint(("type", "$ref", "anyOf", "oneOf", "allOf")):
             schema["type"] = "object"
-        pointer += "/parameters"
+        pointer += f"/{key}"
         self._parameters[pointer] = schema
-        self._strict += [pointer] if fields.get("strict") else []
-        short = {"name": name, "parameters": {"type": "object", "$comment": pointer}}
+        self._strict += [pointer] if fields.get("strict") or tool.get("strict") is True else []
+        self._names.append(name)
+        short: dict[str, Any] = {"name": f"{_MARK}{index}{_MARK}", "parameters": {"type": "object", "$comment": pointer}}
         if kind != "function":
             return {"type": kind, **short}
-        self._functions.add(name)
+        self._functions[name] = short["name"]
         return {"type": kind, "function": short}
 
     def _choice(self, choice: Any) -> Any:
@@ -131,7 +171,7 @@ class ToolRequest:
             case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
                 if name not in self._functions:
                     raise GrammarError(f"tool_choice names {name!r}, which is not in tools")
-                return {"type": "function", "function": {"name": name}}
+                return {"type": "function", "function": {"name": self._functions[name]}}
             case {"type": str(kind)} if kind != "function" and any(
                 kind == t["type"] for t in self._tools
             ):
@@ -139,27 +179,33 @@ class ToolRequest:
         raise wrong("tool_choice", "'auto', 'none', 'required' or one of the tools", choice)
 
 
-def _ending_in_a_call(form: dict[str, Any], parallel: bool) -> dict[str, Any]:
-    """xgrammar's format for harmony may end without a call, even where one is required."""
-    calls: list[dict[str, Any]] = []
-    messages: list[dict[str, Any]] = []
-    for part in _parts(form):
-        if part["type"] == "tag" and part not in calls + messages:
-            (calls if part["content"]["type"] == "json_schema" else messages).append(part)
-    separator = next(part["separator"] for part in _parts(form) if "separator" in part)
-    listed = {"type": "tags_with_separator", "separator": separator, "at_least_one": True}
-    ending = listed | {"tags": calls, "stop_after_first": not parallel}
-    if not messages:
-        return ending
-    before = [listed | {"tags": messages}, {"type": "const_string", "value": separator}]
-    reasoning = {"type": "optional", "content": {"type": "sequence", "elements": before}}
-    return {"type": "sequence", "elements": [reasoning, ending]}
+def _schema_field(fields: dict[str, Any], field: str, may_have_others: bool) -> str:
+    """The field that holds a tool's schema, if it has one."""
+    given = [key for key, value in fields.items() if value is not None]
+    found = [key for key in given if key in _SCHEMA_FIELDS]
+    if len(found) > 1 and any(fields[key] != fields[found[0]] for key in found):
+        raise GrammarError(f"{field} has different schemas in {' and '.join(found)}")
+    unknown = [key for key in given if key not in _OTHER_FIELDS]
+    if unknown and not found and not may_have_others:
+        raise GrammarError(
+            f"{field}.{unknown[0]} is not a field of a tool, whose schema goes in parameters, "
+            "inputSchema or input_schema"
+        )
+    return found[0] if found else "parameters"
 
 
-def _parts(value: Any) -> Iterator[dict[str, Any]]:
-    """The formats that a format is made of, itself included."""
-    if isinstance(value, dict):
-        yield value
-        value = [item for key, item in value.items() if key != "json_schema"]
-    for item in value if isinstance(value, list) else ():
-        yield from _parts(item)
+def _merged(tags: list[Format]) -> list[Format]:
+    """One tag for all those whose beginnings are alike up to a tool's name."""
+    merged: list[Format] = []
+    choices: dict[tuple[str, str], list[Format]] = {}
+    for tag in tags:
+        if _MARK not in tag["begin"]:
+            merged.append(tag)
+            continue
+        before, number, after = tag["begin"].split(_MARK)
+        if (before, tag["end"]) not in choices:
+            choices[before, tag["end"]] = calls = []
+            merged.append(tag | {"begin": before, "content": {"type": "or", "elements": calls}})
+        texts = (text(part) for part in (f"{_MARK}{number}{_MARK}", after) if part)
+        choices[before, tag["end"]].append(sequence(*texts, tag["content"]))
+    return merged

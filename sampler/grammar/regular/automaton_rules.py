@@ -24,7 +24,13 @@ from draftgram.sampler.grammar.regular.automaton import (
     refinements,
     width,
 )
-from draftgram.sampler.grammar.regular.ebnf import Rules, Symbol, character_class, encodable
+from draftgram.sampler.grammar.regular.ebnf import (
+    Rules,
+    Symbol,
+    character_class,
+    encodable,
+    literal,
+)
 
 # The ways to write one character of a set.
 Spelling: TypeAlias = Callable[[Ranges], list[list[Symbol]]]
@@ -39,6 +45,8 @@ _PASSES_OF_A_STEP = 2
 _RANGES_IN_A_PASS = 64
 _LEAST_SHARED = 8
 _WORD: Ranges = ((48, 57), (65, 90), (95, 95), (97, 122))
+_SPACE: Ranges = ((32, 32),)
+_PASSES_IN_PIECES = 0.15
 
 
 def as_text(characters: Ranges) -> list[list[Symbol]]:
@@ -50,7 +58,7 @@ class AutomatonRules:
     """The rules for automata whose texts are all spelt, and ended, in one way.
 
     Args:
-        end: What follows an accepted text, such as a closing quote.
+        end: The text that follows an accepted one, such as a closing quote.
         after: A rule for the start of whatever follows that, if it is known.
         next_byte: A class of the bytes with which that can begin.
         longest_token: In characters. If 0, states share no steps.
@@ -69,16 +77,20 @@ class AutomatonRules:
         free: int | None = None,
     ) -> None:
         self.rules = rules
-        self.close: Symbol = end and rules.new([end, rules.empty], followed_by=after)
-        self._end_and_more = next_byte and rules.new([end, next_byte, rules.empty])
+        self.end_text = end
+        self._end = end and literal(end)
+        self.close: Symbol = end and rules.new([self._end, rules.empty], followed_by=after)
+        # A token that stops inside a lookahead is accepted, so one must not reach into the end.
+        self._end_begins = rules.new([literal(end[0]), rules.empty]) if end[1:] else self.close
+        self._end_and_more = next_byte and rules.new([self._end, next_byte, rules.empty])
         self._spell = functools.cache(spell)
-        self._wide_moves = functools.cache(self._write_wide_moves)
-        self._end = end
+        self.wide_moves = functools.cache(self._write_wide_moves)
         self._after = after
         self._longest_token = longest_token
         self._free = free
         self._states: dict[tuple[Dfa, Depths], dict[int, int]] = {}
         self._futures: dict[tuple[Dfa, int, int, bool], int] = {}
+        self._endless_futures: dict[tuple[Dfa, int], int] = {}
 
     def useful(self, depths: Depths) -> Depths:
         """Looking further ahead than any token reaches gains nothing."""
@@ -87,7 +99,7 @@ class AutomatonRules:
     def check(self, language: Dfa, depths: Depths = DEPTHS) -> None:
         """Raises `InexpressibleError` if the masks would take too long to work out."""
         limit = _MAX_PASSES if self._longest_token else _MAX_PASSES_UNSHARED
-        if _plan(language, self.useful(depths)).passes > limit:
+        if _plan(language, self.useful(depths), self.end_text).passes > limit:
             raise InexpressibleError
 
     def write(self, language: Dfa, depths: Depths = DEPTHS, start: int = 0) -> int:
@@ -99,7 +111,7 @@ class AutomatonRules:
         """The rule of each state but the dead one."""
         if (language, depths) in self._states:
             return self._states[language, depths]
-        plan, rules = _plan(language, self.useful(depths)).shared, self.rules
+        plan, rules = _plan(language, self.useful(depths), self.end_text).shared, self.rules
         states = {
             state: rules.new(followed_by=None if state in plan else self._after)
             for state in range(len(language.rows))
@@ -118,7 +130,7 @@ class AutomatonRules:
                     depth, alike = plan[state]
                     ways = [[self.step(characters, language, alike[target], depth), states[target]]]
                 elif target != state and width(characters) > 16:
-                    ways = [[move] for move in self._wide_moves(characters, states[target])]
+                    ways = [[move] for move in self.wide_moves(characters, states[target])]
                 else:
                     ways = [[*way, states[target]] for way in self._spell(characters)]
                 for way in ways:
@@ -129,22 +141,40 @@ class AutomatonRules:
     def step(self, characters: Ranges, language: Dfa, target: int, depth: int) -> int:
         """One character, for use where the next `depth` may be all that `target` allows."""
         ahead = self._future(language, target, depth - 1, target in _settled(language))
+        return self.step_before(characters, ahead)
+
+    def step_before(self, characters: Ranges, ahead: int) -> int:
+        """One character, for use where all that the lookahead `ahead` takes may follow."""
+        parts = _pieces(characters) if _leaves_end(characters, self.end_text) else [characters]
         # This is the character's only use, so xgrammar accepts what ends inside the lookahead.
-        return self.rules.shared([self._character(characters, ahead), self.rules.empty])
+        rules = self.rules
+        return rules.shared(*([self._character(part, ahead), rules.empty] for part in parts))
 
-    def _write_wide_moves(self, characters: Ranges, target: int) -> list[int]:
-        """Rules that states can share, and so their masks.
+    def endless_future(self, language: Dfa, state: int) -> int:
+        """A lookahead without a limit. It leaves escapes and the end to the matcher."""
+        rules, key = self.rules, (language, state)
+        if key not in self._endless_futures:
+            self._endless_futures[key] = rule = rules.new([self._end_begins])
+            for target, characters in language.moves(state).items():
+                for first, *others in self._spell(characters):
+                    rest = rules.empty if others else self.endless_future(language, target)
+                    rules.add(
+                        rule,
+                        rules.shared([first, rules.empty], followed_by=rules.end_of_output),
+                        rest,
+                    )
+        return self._endless_futures[key]
 
-        The states of a trie of keys differ in letters. All their other characters get one rule.
-        """
-        parts = [characters]
-        if target == self._free:
-            parts = [intersect(characters, part) for part in (_WORD, complement(_WORD))]
+    def _write_wide_moves(
+        self, characters: Ranges, target: int, in_pieces: bool = False
+    ) -> list[int]:
+        """Rules that states can share, and so their masks."""
+        in_pieces |= target == self._free or _leaves_end(characters, self.end_text)
         return [
             self.rules.shared(
                 *([*way, target] for way in self._spell(part)), followed_by=self._after
             )
-            for part in parts
+            for part in (_pieces(characters) if in_pieces else [characters])
         ]
 
     def _character(self, characters: Ranges, followed_by: int) -> int:
@@ -169,9 +199,34 @@ class AutomatonRules:
                 [self._character(tuple(sorted(characters)), self.rules.end_of_output), future]
                 for future, characters in by_future.items()
             ]
-            end = (is_settled and self._end_and_more) or self.close
+            end = (is_settled and self._end_and_more) or self._end_begins
             self._futures[key] = self.rules.shared(*ways, [end or self.rules.end_of_output])
         return self._futures[key]
+
+
+def _leaves_end(characters: Ranges, end: str) -> bool:
+    """Whether this is the move by which a text turns away from what began like a closing tag."""
+    if len(end) < 2 or width(characters) <= 0xFFFF:
+        return False
+    return any(not intersect(characters, ((ord(c), ord(c)),)) for c in set(end) - {end[0]})
+
+
+@functools.lru_cache(maxsize=1024)
+def _pieces(characters: Ranges) -> list[Ranges]:
+    """Splits a set so that sets which differ in a few letters have most of their pieces in common.
+
+    Together all such pieces cost a few passes, where each whole set would cost one.
+    """
+
+    def halves(low: int, size: int) -> list[Ranges]:
+        block = intersect(_WORD, ((low, low + size - 1),))
+        part = intersect(characters, block)
+        if not part or part == block:
+            return [part]
+        return halves(low, size // 2) + halves(low + size // 2, size // 2)
+
+    others = intersect(characters, complement([*_WORD, *_SPACE]))
+    return list(filter(None, [*halves(0, 128), intersect(characters, _SPACE), others]))
 
 
 @functools.lru_cache(maxsize=64)
@@ -195,11 +250,11 @@ class _Plan(NamedTuple):
     """`shared` gives each state that shares steps their depth, and a stand-in for every target."""
 
     shared: dict[int, tuple[int, Sequence[int]]]
-    passes: int
+    passes: float
 
 
 @functools.lru_cache(maxsize=64)
-def _plan(language: Dfa, depths: Depths) -> _Plan:
+def _plan(language: Dfa, depths: Depths, end: str) -> _Plan:
     count = len(language.rows)
     plan: dict[int, tuple[int, Sequence[int]]] = {}
     kinds: dict[int, tuple[int, int]] = {}
@@ -217,8 +272,11 @@ def _plan(language: Dfa, depths: Depths) -> _Plan:
                 if sizes[number] >= _LEAST_SHARED:
                     plan[state], kinds[state] = (depth, alike), (depth, number)
 
-    def passes(state: int) -> int:
-        return 1 + len(language.rows[state]) // _RANGES_IN_A_PASS
+    def passes(state: int) -> float:
+        in_pieces = end[1:] and any(_leaves_end(m, end) for m in language.moves(state).values())
+        return (_PASSES_IN_PIECES if in_pieces else 1) + len(
+            language.rows[state]
+        ) // _RANGES_IN_A_PASS
 
     own = sum(passes(state) for state in range(count) if state not in plan)
     shared = sum(map(passes, {kind: state for state, kind in kinds.items()}.values()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
 from draftgram.sampler.grammar.regular.automaton import END, Ranges, complement, intersect
@@ -53,23 +53,28 @@ class Rules:
 
     def text(self, root: int) -> str | None:
         """None if nothing matches. Otherwise every prefix that the grammar allows can be ended."""
+        lines = self.lines([root], "r")
+        return "\n".join([f"root ::= r{root}", *lines.values(), ""]) if root in lines else None
+
+    def lines(self, roots: Iterable[int], prefix: str) -> dict[int, str]:
+        """The rules that the roots need, named by prefix and number. Roots that match nothing are
+        left out.
+        """
         bodies = self._productive()
-        if root not in bodies:
-            return None
-        lines, order, seen = [f"root ::= r{root}"], [root], {root}
+        order = [root for root in dict.fromkeys(roots) if root in bodies]
+        lines, seen = {}, set(order)
         for rule in order:
             kept = [self._alternatives[rule][index] for index in sorted(bodies[rule])]
             used = [symbol for body in kept for symbol in body if type(symbol) is int]
-            line = f"r{rule} ::= " + " | ".join(map(_sequence, kept))
+            lines[rule] = f"{prefix}{rule} ::= " + " | ".join(_sequence(b, prefix) for b in kept)
             if rule in self._lookaheads:
                 used.append(self._lookaheads[rule])
-                line += f" (= r{used[-1]})"
-            lines.append(line)
+                lines[rule] += f" (= {prefix}{used[-1]})"
             for inner in used:
                 if inner not in seen:
                     seen.add(inner)
                     order.append(inner)
-        return "\n".join(lines) + "\n"
+        return lines
 
     def _productive(self) -> dict[int, list[int]]:
         """For each rule that can match something, which of its alternatives can."""
@@ -90,6 +95,13 @@ class Rules:
                     ready.append((outer, place))
             bodies.setdefault(rule, []).append(index)
         return bodies
+
+
+def unused_prefix(stem: str, text: str) -> str:
+    """A beginning for names that cannot clash with anything in the text."""
+    while stem in text:
+        stem += "_"
+    return stem
 
 
 def literal(text: str) -> str:
@@ -122,5 +134,5 @@ def _escaped(code: int) -> str:
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
 
-def _sequence(body: list[Symbol]) -> str:
-    return " ".join([s if isinstance(s, str) else f"r{s}" for s in body if s != ""]) or '""'
+def _sequence(body: list[Symbol], prefix: str) -> str:
+    return " ".join([s if isinstance(s, str) else f"{prefix}{s}" for s in body if s != ""]) or '""'

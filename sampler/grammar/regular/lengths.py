@@ -67,7 +67,9 @@ def with_length(writer: AutomatonRules, language: Dfa, low: int, high: int | Non
         loops = graph.loops(inner)
         distinct = {frozenset(loop) for loop in loops.values()}
         is_one_loop = len(distinct) == 1
-        fits = len(distinct) <= _MAX_LOOPS and max(map(len, distinct)) <= _MAX_LOOP_STATES
+        # Text that must not hold its own end has a state for each character of that.
+        most = _MAX_LOOP_STATES + len(writer.end_text[1:])
+        fits = len(distinct) <= _MAX_LOOPS and max(map(len, distinct)) <= most
         if fits and (is_one_loop or size * high > _CHEAP_STATES):
             largest = middle if is_one_loop else max(middle // _LEAST_BLOCKS, 1)
             following = _tails(writer, language, sorted(inner), tail, depths)

@@ -75,9 +75,13 @@ def is_constraint(keyword: str) -> bool:
 
 
 class Reader:
-    """Raises `GrammarError`, with the keyword's pointer, for a malformed schema."""
+    """Raises `GrammarError`, with the keyword's pointer, for a malformed schema.
 
-    def __init__(self, schema: Any, pointer: str = "") -> None:
+    `nullable` makes OpenAPI's keyword of that name count. To JSON Schema it is an annotation.
+    """
+
+    def __init__(self, schema: Any, pointer: str = "", *, nullable: bool = False) -> None:
+        self._nullable = nullable
         self.document = Document(schema, pointer)
         self._nodes: dict[str, Node] = {}
         self.root = self._node(pointer)
@@ -87,7 +91,12 @@ class Reader:
         if isinstance(schema, bool):
             return node_of() if schema else NEVER
         if pointer not in self._nodes:
-            self._nodes[pointer] = Node(lambda: self._facts(schema, pointer))
+            node = Node(lambda: self._facts(schema, pointer))
+            is_root = pointer == self.document.root_pointer
+            if self._nullable and schema.get("nullable") is True and not is_root:
+                here = child(pointer, "nullable")
+                node = node_of(Fact(Kind.ANY, [node, node_of(one_of_values([None], here))], here))
+            self._nodes[pointer] = node
         return self._nodes[pointer]
 
     def _nodes_in(self, pointer: str) -> list[Node]:

@@ -1,33 +1,31 @@
-"""The rules for JSON strings and numbers."""
+"""The rules for strings and numbers."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import operator
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 
 from draftgram.sampler.grammar.regular.automaton import (
     EVERYTHING,
     Dfa,
     InexpressibleError,
-    Run,
     any_of,
-    intersect,
     of_length,
 )
-from draftgram.sampler.grammar.regular.automaton_rules import DEPTHS, AutomatonRules
-from draftgram.sampler.grammar.regular.ebnf import Rules, character_class, literal, repeat
-from draftgram.sampler.grammar.regular.lengths import with_length, without_run
-from draftgram.sampler.grammar.schema import json_strings, numerals
+from draftgram.sampler.grammar.regular.automaton_rules import AutomatonRules
+from draftgram.sampler.grammar.regular.ebnf import literal
+from draftgram.sampler.grammar.regular.lengths import without_run
+from draftgram.sampler.grammar.schema import numerals
 from draftgram.sampler.grammar.schema.facts import NUMBERS, Fact, Kind, Scalar
-from draftgram.sampler.grammar.schema.json_strings import ANY_CHARACTER, NEVER_RAW, QUOTE
+from draftgram.sampler.grammar.schema.other_keys import OtherKeys
 from draftgram.sampler.grammar.schema.shapes import Shape
 
 _MAX_NUMBER_STATES = 3000
-_MAX_RUN_RANGES = 32
-_AFTER_A_STRING = r"[ \n\r\t,:}\]]"
+MAX_RUN_RANGES = 32
+"""A class with more ranges is too slow in xgrammar's own counted repeat."""
 
 
 def quoted(value: object) -> str:
@@ -42,28 +40,22 @@ def spellings(scalar: Scalar, shape: Shape) -> list[str]:
     return [quoted(int(value)), *[quoted(value)] * ("fraction" in shape.types)]
 
 
-class ScalarRules:
+class ScalarRules(ABC):
+    """Numbers, and the part of strings that does not depend on how they are quoted."""
+
     def __init__(
-        self, rules: Rules, report: Callable[[str], None], after: int | None, longest_token: int
+        self, strings: AutomatonRules, keys: AutomatonRules, report: Callable[[str], None]
     ) -> None:
-        """`after` matches the start of whatever may follow a string."""
-        self._rules = rules
+        self._rules = strings.rules
         self._report = report
-        spell = functools.partial(json_strings.spell, rules)
-        rest = rules.new([QUOTE], followed_by=after)
-        for way in spell(ANY_CHARACTER):
-            rules.add(rest, *way, rest)
-        self._strings = AutomatonRules(
-            rules,
-            spell,
-            QUOTE,
-            after,
-            next_byte="" if after is None else _AFTER_A_STRING,
-            longest_token=longest_token,
-            free=rest,
-        )
-        self._numbers = AutomatonRules(rules)
+        self._strings = strings
+        self._keys = OtherKeys(keys)
+        self._numbers = AutomatonRules(self._rules)
         self._sized_string = functools.cache(self._write_sized_string)
+
+    @abstractmethod
+    def _write_sized_string(self, language: Dfa, low: int, high: int | None) -> int | None:
+        """The rule for such strings with their quotes, or None if it would be too large."""
 
     def number(self, shape: Shape, types: frozenset[str]) -> int:
         whole = "fraction" not in types
@@ -102,12 +94,13 @@ class ScalarRules:
                 return rule
             for fact in next_to_go:
                 self._report(fact.pointer)
-        return self._rules.shared([QUOTE, self._strings.write(EVERYTHING)])
+        rule = self._sized_string(EVERYTHING, 0, None)
+        assert rule is not None
+        return rule
 
-    def key_in(self, language: Dfa, names: Dfa) -> int:
-        """`language` is a part of `names`. What it adds is a trie, whose states are cheap."""
-        counts = len(names.rows) > DEPTHS[-1]
-        return self._rules.shared([QUOTE, self._strings.write(language, DEPTHS if counts else ())])
+    def other_key(self, language: Dfa, named: Sequence[str]) -> int | None:
+        """The language's keys but for the named ones, from after their opening quote."""
+        return self._keys.write(language, named)
 
     def language(self, shape: Shape) -> Dfa:
         """The strings of a shape that does not list its values."""
@@ -118,17 +111,6 @@ class ScalarRules:
         return self._narrow(
             self._content(shape), shape.sizes("string"), allowed, self._strings.check
         )
-
-    def _write_sized_string(self, language: Dfa, low: int, high: int | None) -> int | None:
-        if high is not None and low > high:
-            return self._rules.shared()
-        run = language.as_run() if low > 1 or high is not None else None
-        if run is not None and len(run.characters) > _MAX_RUN_RANGES:
-            run = None
-        if run is None or intersect(run.characters, NEVER_RAW):
-            with contextlib.suppress(InexpressibleError):
-                return self._rules.shared([QUOTE, with_length(self._strings, language, low, high)])
-        return None if run is None else self._run(Run(run.characters, low, high))
 
     def _content(self, shape: Shape) -> Dfa:
         facts = shape.of(Kind.FORMAT, Kind.PATTERN, Kind.NO_VALUE_OF)
@@ -151,14 +133,6 @@ class ScalarRules:
             except InexpressibleError:
                 self._report(fact.pointer)
         return language
-
-    def _run(self, run: Run) -> int:
-        """xgrammar counts one form by itself, and quickly: a negated class, so without escapes."""
-        raw = json_strings.raw(run.characters)
-        if not raw or run.high == 0:
-            return self._rules.shared() if run.low else self._rules.shared([QUOTE, QUOTE])
-        members = character_class(raw, negated_form=True)
-        return self._rules.shared([QUOTE, members, repeat(run.low, run.high), QUOTE])
 
 
 def _strings(fact: Fact) -> Dfa:

@@ -54,6 +54,15 @@ class Shape:
         return ALL_TYPES.intersection(*self.values(Kind.TYPE))
 
     @cached_property
+    def wanted_types(self) -> frozenset[str]:
+        """A schema that has properties or items but no type is taken to want that container."""
+        if self.of(Kind.TYPE, Kind.ONE_VALUE_OF):
+            return self.types
+        implied = ["array"] * bool(self.of(Kind.ITEMS))
+        implied += ["object" for members in self.values(Kind.MEMBERS) if members.declared]
+        return frozenset(implied) or self.types
+
+    @cached_property
     def required(self) -> dict[str, None]:
         return {key: None for keys in self.values(Kind.REQUIRED) for key in keys}
 
