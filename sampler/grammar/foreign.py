@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import xgrammar
 
+from draftgram.sampler.grammar.ebnf.syntax import CLASS, STRING, class_ranges, unescaped
 from draftgram.sampler.grammar.free_text import Shortcut, free_text_rules
 from draftgram.sampler.grammar.regular.automaton import intersect
 from draftgram.sampler.grammar.regular.ebnf import (
@@ -22,17 +23,13 @@ from draftgram.sampler.grammar.regular.ebnf import (
 )
 from draftgram.sampler.grammar.vocabulary import Vocabulary
 
-_STRING = r'"(?:\\.|[^"\\])*"'
-_CLASS = r"\[(?:\\.|[^\]\\])*\]"
 _PART = re.compile(
-    rf"#.*|(?P<string>{_STRING})|{_CLASS}(?=\s*::=)|(?P<members>{_CLASS})"
+    rf"#.*|(?P<string>{STRING})|{CLASS}(?=\s*::=)|(?P<members>{CLASS})"
     rf"|(?P<macro>(?<![\w.-])(?P<name>(?:Token)?TagDispatch|ExcludeToken|Regex|Substring)\s*"
-    rf"\((?P<arguments>(?:{_STRING}|\((?:{_STRING}|[^\"()])*\)|[^\"()])*)\))"
+    rf"\((?P<arguments>(?:{STRING}|\((?:{STRING}|[^\"()])*\)|[^\"()])*)\))"
 )
 # One alternative of a printed rule, if it begins with a string.
-_ALTERNATIVE = re.compile(rf'(?:^|(?<=\) \| ))\(({_STRING})((?:{_STRING}|{_CLASS}|[^"\[()])*)\)')
-_CHARACTER = r"\\x[0-9a-fA-F]+|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
-_LETTERS = dict(zip("abfnrtv0e", "\a\b\f\n\r\t\v\0\x1b", strict=True))
+_ALTERNATIVE = re.compile(rf'(?:^|(?<=\) \| ))\(({STRING})((?:{STRING}|{CLASS}|[^"\[()])*)\)')
 _NO_SURROGATES = r"\ud800-\udfff"
 
 _ANY_DIGITS = '"u"' + " [A-Fa-f0-9]" * 4
@@ -48,13 +45,28 @@ def printed(grammar: xgrammar.Grammar) -> str:
         # It prints two digits after \x but reads any number, and does not read an open count.
         return re.sub(r"\\x|\\.", lambda m: m[0].replace("x", "u00"), match[0])
 
-    text = re.sub(rf"{_STRING}|{_CLASS}", mend, str(grammar))
-    text = re.sub(rf"({_STRING}|{_CLASS})|(?<=\d,) -1(?=\}})", r"\1", text)
+    text = re.sub(rf"{STRING}|{CLASS}", mend, str(grammar))
+    text = re.sub(rf"({STRING}|{CLASS})|(?<=\d,) -1(?=\}})", r"\1", text)
     # The strings of its own JSON converter may escape half of a surrogate pair.
     text = re.sub(rf"(?m)^(basic_escape\w* ::= .*){re.escape(_ANY_DIGITS)}", _whole_escape, text)
     for rule in re.findall(r'\(\(\[\\"/\\\\\w*\] \w+\).*\("u" (basic_string_sub_exclude\w+)', text):
         text = text.replace(f"\n{rule} ::= (([0-9A-Fa-f]", f"\n{rule} ::= (([0-9A-CEFa-cef]")
     return text
+
+
+def printable(ebnf: str) -> str:
+    """Prepares EBNF for `printed`. xgrammar prints a class's leading caret as if it meant "not".
+
+    A surrogate goes before it, which `well_formed` takes out again.
+    """
+
+    def guard(match: re.Match[str]) -> str:
+        members = match["members"]
+        if members and members[1] == "\\" and next(class_ranges(members[1:-1]))[0] == ord("^"):
+            return r"[\ud800" + members[1:]
+        return match[0]
+
+    return _PART.sub(guard, ebnf)
 
 
 def _whole_escape(match: re.Match[str]) -> str:
@@ -70,7 +82,7 @@ def control_tokens(ebnf: str, vocabulary: Vocabulary) -> frozenset[int]:
     """The control tokens that the rules allow by their ids."""
     if "Token" not in ebnf:
         return frozenset()
-    bare = re.sub(rf"{_STRING}|{_CLASS}|#.*", "", ebnf)
+    bare = re.sub(rf"{STRING}|{CLASS}|#.*", "", ebnf)
     lists = re.findall(r"\bToken\s*\(([\d\s,]*)\)", bare)
     lists += re.findall(r"\(\s*(\d+)\s*,\s*[^\d\s)]", bare)  # The triggers of a TokenTagDispatch.
     return vocabulary.control_ids & {int(i) for ids in lists for i in re.findall(r"\d+", ids)}
@@ -90,7 +102,7 @@ class _Rewriter:
     def _part(self, match: re.Match[str]) -> str:
         match match.lastgroup, match["name"]:
             case "string", _:
-                return self._string(_unescaped(match[0][1:-1])) or match[0]
+                return self._string(unescaped(match[0][1:-1])) or match[0]
             case "members", _:
                 return _without_surrogates(match[0])
             case "macro", "TagDispatch":
@@ -117,11 +129,11 @@ class _Rewriter:
         return f" {name} "
 
     def _free_text(self, arguments: str) -> str:
-        pairs = re.findall(rf"\(\s*({_STRING})\s*,\s*([\w.-]+)\s*\)", arguments)
-        triggers = {_unescaped(trigger[1:-1]): rule for trigger, rule in pairs}
-        listed = re.search(rf"excludes\s*=\s*\(((?:{_STRING}|[\s,])*)\)", arguments)
-        excludes = [_unescaped(s[1:-1]) for s in re.findall(_STRING, listed[1] if listed else "")]
-        loops = not re.search(r"loop_after_dispatch\s*=\s*false", re.sub(_STRING, "", arguments))
+        pairs = re.findall(rf"\(\s*({STRING})\s*,\s*([\w.-]+)\s*\)", arguments)
+        triggers = {unescaped(trigger[1:-1]): rule for trigger, rule in pairs}
+        listed = re.search(rf"excludes\s*=\s*\(((?:{STRING}|[\s,])*)\)", arguments)
+        excludes = [unescaped(s[1:-1]) for s in re.findall(STRING, listed[1] if listed else "")]
+        loops = not re.search(r"loop_after_dispatch\s*=\s*false", re.sub(STRING, "", arguments))
         shortcuts = [each for pair in triggers.items() for each in self._shortcuts(*pair)]
         name = f"{self._prefix}{len(self._added)}"
         self._added[name] = list(free_text_rules(name, triggers, excludes, shortcuts, loops))
@@ -134,7 +146,7 @@ class _Rewriter:
             yield Shortcut(trigger[: found.start()], found[0], vocabulary.controls[found[0]])
         body = re.search(rf"(?m)^{re.escape(rule)} ::= \((\(.*\))\)$", self._ebnf)
         for first, others in _ALTERNATIVE.findall(body[1] if body else ""):
-            text = trigger + _unescaped(first[1:-1])
+            text = trigger + unescaped(first[1:-1])
             for found in vocabulary.control_pattern.finditer(text):
                 if found.start() < len(trigger) < found.end():
                     rest = _PART.sub(self._part, literal(text[found.end() :]) + others)
@@ -160,19 +172,14 @@ def _without_surrogates(members: str) -> str:
     if members.startswith("[^"):
         # A dash that was first would now continue the new range.
         return f"[^{_NO_SURROGATES}" + re.sub(r"^-", r"\\-", members[2:])
-    ranges = tuple(_ranges(members[1:-1]))
+    ranges = tuple(class_ranges(members[1:-1]))
     kept = encodable(ranges)
     return character_class(kept) if kept and intersect(ranges, (SURROGATES,)) else members
 
 
-def _ranges(members: str) -> Iterator[tuple[int, int]]:
-    for first, last in re.findall(rf"({_CHARACTER})(?:-({_CHARACTER}))?", members):
-        yield ord(_unescaped(first)), ord(_unescaped(last or first))
-
-
 def _regex(arguments: str) -> str:
     """xgrammar's Regex macro, in which a dot takes a line break unless there are flags but no s."""
-    pattern, options = re.split(f"({_STRING})", arguments, maxsplit=1)[1:]
+    pattern, options = re.split(f"({STRING})", arguments, maxsplit=1)[1:]
     line_break = r"\n" if re.search(r'flags\s*=\s*"[^s"]*"', options) else ""
     narrower = {
         ".": f"[^{_NO_SURROGATES}{line_break}]",
@@ -184,15 +191,5 @@ def _regex(arguments: str) -> str:
         is_negated = part[0].startswith("[^")
         return _without_surrogates(part[0]) if is_negated else narrower.get(part[0], part[0])
 
-    pattern = re.sub(rf"{_CLASS}|\\.|\.", narrow, _unescaped(pattern[1:-1]))
+    pattern = re.sub(rf"{CLASS}|\\.|\.", narrow, unescaped(pattern[1:-1]))
     return f"Regex({literal(pattern)}{options})"
-
-
-def _unescaped(text: str) -> str:
-    def character(match: re.Match[str]) -> str:
-        escape = match[0]
-        if len(escape) > 2:
-            return chr(int(escape[2:], 16))
-        return _LETTERS.get(escape[1], escape[1]) if len(escape) == 2 else escape
-
-    return re.sub(_CHARACTER, character, text) if "\\" in text else text

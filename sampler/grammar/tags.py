@@ -9,7 +9,9 @@ from typing import Any
 import xgrammar
 
 from draftgram.kernels.errors import GrammarError
-from draftgram.sampler.grammar.foreign import printed, well_formed
+from draftgram.sampler.grammar.ebnf.automata import with_automata
+from draftgram.sampler.grammar.ebnf.gbnf import from_gbnf
+from draftgram.sampler.grammar.foreign import printable, printed, well_formed
 from draftgram.sampler.grammar.formats import JsonStyle
 from draftgram.sampler.grammar.regexes import regex_ebnf
 from draftgram.sampler.grammar.schema.json_rules import schema_ebnf
@@ -80,6 +82,9 @@ class _Parts:
             case {"type": "grammar", "syntax": "lark", "grammar": str(text)}:
                 info = self._vocabulary.tokenizer_info(control_as_text=True)
                 return _grammar(printed(xgrammar.Grammar.from_lark(text, tokenizer_info=info)))
+            case {"type": "grammar", "grammar": str(text)} if "\0" not in text:
+                text = from_gbnf(text, self._vocabulary)
+                return value | _grammar(with_automata(text, self._vocabulary, is_whole=False))
             case str() if "\0" in value:  # xgrammar would cut the text off there.
                 raise GrammarError(f"{pointer} must be free of NUL characters")
             case dict():
@@ -130,12 +135,10 @@ class _Parts:
             return [self._token_ids(item, pointer) for item in value]
         if not isinstance(value, str):
             return value
-        if value.encode() not in self._vocabulary.token_bytes:
+        if (token := self._vocabulary.token_id(value)) is None:
             raise GrammarError(f"{pointer}: the vocabulary has no token {value!r}")
-        return self._vocabulary.controls.get(
-            value, self._vocabulary.token_bytes.index(value.encode())
-        )
+        return token
 
 
 def _grammar(ebnf: str) -> dict[str, Any]:
-    return {"type": "grammar", "grammar": ebnf}
+    return {"type": "grammar", "grammar": printable(ebnf)}

@@ -90,7 +90,9 @@ class ToolRequest:
         """Puts the names in. Calls that differ in nothing else share the text around the name."""
         match value:
             case str():
-                return re.sub(rf"{_MARK}(\d+){_MARK}", lambda mark: self._names[int(mark[1])], value)
+                return re.sub(
+                    rf"{_MARK}(\d+){_MARK}", lambda mark: self._names[int(mark[1])], value
+                )
             case list():
                 return list(map(self._named, value))
             case {"type": "json_schema"}:
@@ -112,7 +114,7 @@ class ToolRequest:
         return tag.format.model_dump(mode="json")
 
     def _tool(self, tool: Any, index: int) -> dict[str, Any]:
-        """The tool as xgrammar takes it. Its name and schema stay here, and marks take their place."""
+        """The tool as xgrammar takes it, with marks in place of its name and its schema."""
         field, pointer = f"tools[{index}]", f"/tools/{index}"
         if not isinstance(tool, dict):
             raise wrong(field, "an object", tool)
@@ -146,7 +148,10 @@ class ToolRequest:
         self._parameters[pointer] = schema
         self._strict += [pointer] if fields.get("strict") or tool.get("strict") is True else []
         self._names.append(name)
-        short: dict[str, Any] = {"name": f"{_MARK}{index}{_MARK}", "parameters": {"type": "object", "$comment": pointer}}
+        short: dict[str, Any] = {
+            "name": f"{_MARK}{index}{_MARK}",
+            "parameters": {"type": "object", "$comment": pointer},
+        }
         if kind != "function":
             return {"type": kind, **short}
         self._functions[name] = short["name"]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 
-import xgrammar
-
 from draftgram.kernels.errors import GrammarError
+from draftgram.sampler.grammar.ebnf.automata import with_automata
+from draftgram.sampler.grammar.ebnf.gbnf import from_gbnf
 from draftgram.sampler.grammar.foreign import control_tokens, well_formed
 from draftgram.sampler.grammar.formats import GrammarSpec
 from draftgram.sampler.grammar.regexes import regex_ebnf
@@ -44,8 +44,8 @@ def translate(spec: GrammarSpec, vocabulary: Vocabulary) -> Translation:
             ebnf = "root ::= " + " | ".join(map(literal, body))
             ebnf = well_formed(ebnf, vocabulary.without_stops)
         case _:
-            xgrammar.Grammar.from_ebnf(body)  # Its errors give places in the text as it was sent.
-            ebnf = well_formed(body, vocabulary)
+            ebnf = with_automata(from_gbnf(body, vocabulary), vocabulary, is_whole=True)
+            ebnf = well_formed(ebnf, vocabulary)
     if spec.strict:
         _refuse(unenforced)
     return Translation(ebnf, tuple(unenforced), control_tokens(ebnf, vocabulary))

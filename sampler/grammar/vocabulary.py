@@ -39,6 +39,12 @@ class Vocabulary:
             pieces[token] = _NOT_TEXT + pieces[token]
         return xgrammar.TokenizerInfo(pieces, stop_token_ids=list(self.stop_ids))
 
+    def token_id(self, text: str) -> int | None:
+        """The token with exactly that text. A control token comes before one that spells it."""
+        if text.encode() not in self.token_bytes:
+            return None
+        return self.controls.get(text, self.token_bytes.index(text.encode()))
+
     @cached_property
     def longest_token(self) -> int:
         """No token of text touches more characters than this."""

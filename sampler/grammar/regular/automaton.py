@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias, TypeVar, cast
 
+import numpy as np
+
 END = 0x110000
 MAX_STATES = 6000
+_LONG_ROW = 128
 
 # Sorted, disjoint ranges of code points, both ends included.
 Ranges: TypeAlias = tuple[tuple[int, int], ...]
@@ -210,6 +213,8 @@ def refinements(
     Yields one list, changed in place, until a round changes nothing. A round looks only at the
     states that lead to a renumbered one, so long chains are quick.
     """
+    if sum(map(len, rows)) > _LONG_ROW * len(rows):
+        rows = _by_kind_of_character(rows)
     origins: list[set[int]] = [set() for _ in rows]
     for state, row in enumerate(rows):
         for _, target in row:
@@ -233,6 +238,15 @@ def refinements(
                 moved += part
         yield numbers
         affected = {origin for state in moved for origin in origins[state]}
+
+
+def _by_kind_of_character(rows: Sequence[Sequence[tuple[int, int]]]) -> list[_Row]:
+    """Numbers characters alike if no state tells them apart. \\p{L} has hundreds of such ranges."""
+    tables = [np.array(row).T for row in rows]
+    cuts = np.unique(np.concatenate([firsts for firsts, _ in tables]))
+    targets = np.array([to[firsts.searchsorted(cuts, "right") - 1] for firsts, to in tables])
+    kinds = {column.tobytes(): index for index, column in enumerate(targets.T)}
+    return [tuple(enumerate(row)) for row in targets[:, list(kinds.values())].tolist()]
 
 
 def minimal(rows: Sequence[Sequence[tuple[int, int]]], accepting: Sequence[bool]) -> Dfa:

@@ -41,8 +41,9 @@ DEPTHS: Depths = (16, 32)
 
 _MAX_PASSES, _MAX_PASSES_UNSHARED = 1000, 300
 _PASSES_OF_A_STEP = 2
-# A set such as \p{L} has hundreds of ranges, and each range adds places inside a character.
-_RANGES_IN_A_PASS = 64
+# A set such as \p{L} has hundreds of ranges, and each adds places inside a character. Few tokens
+# begin at those, so all of them together cost about one more pass.
+_RANGES_IN_A_PASS = 1024
 _LEAST_SHARED = 8
 _WORD: Ranges = ((48, 57), (65, 90), (95, 95), (97, 122))
 _SPACE: Ranges = ((32, 32),)
@@ -148,7 +149,8 @@ class AutomatonRules:
         parts = _pieces(characters) if _leaves_end(characters, self.end_text) else [characters]
         # This is the character's only use, so xgrammar accepts what ends inside the lookahead.
         rules = self.rules
-        return rules.shared(*([self._character(part, ahead), rules.empty] for part in parts))
+        steps = [rules.shared([self._character(part, ahead), rules.empty]) for part in parts]
+        return steps[0] if len(steps) == 1 else rules.shared(*([step] for step in steps))
 
     def endless_future(self, language: Dfa, state: int) -> int:
         """A lookahead without a limit. It leaves escapes and the end to the matcher."""

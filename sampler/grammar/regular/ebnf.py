@@ -7,7 +7,7 @@ import re
 from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
-from draftgram.sampler.grammar.regular.automaton import END, Ranges, complement, intersect
+from draftgram.sampler.grammar.regular.automaton import END, Ranges, complement
 
 # A rule's number, or a piece of EBNF. The empty piece matches the empty text.
 Symbol: TypeAlias = int | str
@@ -15,7 +15,6 @@ Symbol: TypeAlias = int | str
 # UTF-8 cannot encode these, though xgrammar would.
 SURROGATES = (0xD800, 0xDFFF)
 
-_CARET = ord("^")
 _NEEDS_ESCAPE = re.compile(r'[^ -~]|["\\]')
 
 
@@ -116,9 +115,6 @@ def encodable(ranges: Ranges) -> Ranges:
 def character_class(ranges: Ranges, *, negated_form: bool = False) -> str:
     negated_form |= ranges[-1][1] == END - 1
     spans = complement(ranges) if negated_form else ranges
-    if not negated_form and spans[0][0] == _CARET:
-        # xgrammar prints a leading caret without its escape, and would read it back as "not".
-        spans = (*intersect(spans, ((_CARET + 1, END - 1),)), (_CARET, _CARET))
     body = "".join(f"{_escaped(a)}-{_escaped(b)}" if a < b else _escaped(a) for a, b in spans)
     return f"[^{body}]" if negated_form else f"[{body}]"
 

@@ -42,6 +42,8 @@ _BOUNDARIES = {
 _MAX_WORK = 1_000_000
 _START, _FINISH = (_parser.AT, _parser.AT_BEGINNING), (_parser.AT, _parser.AT_END)
 
+# A parsed pattern. Joining two lists makes one follow the other.
+Expression: TypeAlias = list[Any]
 # A state of the NFA, with the lookaheads that are still undecided there, each in its own state.
 _Thread: TypeAlias = tuple[int, frozenset[tuple[Dfa, int]]]
 
@@ -70,6 +72,25 @@ def search_language(pattern: str) -> Dfa:
 def whole_language(pattern: str) -> Dfa:
     """The strings that are a match from their first character to their last."""
     return _Nfa([*_parse(pattern), _FINISH], anchored=True).determinize()
+
+
+def expression_language(expression: Expression, max_work: int) -> Dfa:
+    """Like `whole_language`, for a pattern that the functions below have put together."""
+    return _Nfa([*expression, _FINISH], anchored=True).determinize(max_work=max_work)
+
+
+def one_of(characters: Ranges) -> Expression:
+    if not characters:
+        return [(_parser.FAILURE, ())]
+    return [(_parser.IN, [(_parser.RANGE, pair) for pair in characters])]
+
+
+def either(branches: Sequence[Expression]) -> Expression:
+    return [(_parser.BRANCH, (None, branches))]
+
+
+def repeated(item: Expression, low: int, high: int | None) -> Expression:
+    return [(_parser.MAX_REPEAT, (low, _parser.MAXREPEAT if high is None else high, item))]
 
 
 def _parse(pattern: str) -> list[Any]:
@@ -106,7 +127,7 @@ class _Nfa:
             self._reads[self._start] = [(_ALL, self._start)]
         self._skip(self._sequence(items, self._skip(self._start)), self._matched)
 
-    def determinize(self, *, at_start: bool = True) -> Dfa:
+    def determinize(self, *, at_start: bool = True, max_work: int = _MAX_WORK) -> Dfa:
         done: _Thread = (self._matched, frozenset())
 
         @functools.cache
@@ -131,7 +152,7 @@ class _Nfa:
 
         def step(position: _Position, character: int) -> _Position:
             self._work += len(position.threads)
-            if self._work > _MAX_WORK:
+            if self._work > max_work:
                 raise InexpressibleError
             threads = []
             for state, owed in position.threads:
