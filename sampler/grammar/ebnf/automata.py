@@ -87,6 +87,7 @@ class _Writer:
             regular = self._expressions.of(name)
             # A lone loop with one use is an automaton to xgrammar too, which knows what follows it.
             is_plain = flat.uses[name] <= 1 and set(flat.inner[name]) <= {name}
+            is_plain &= name != "root" or not flat.inner[name]
             if regular and (is_plain or not regular.has_loop):
                 continue
             if regular and self._failures < _MAX_FAILURES:

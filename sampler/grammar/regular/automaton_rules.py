@@ -9,10 +9,12 @@ checking it while decoding would make every mask ten times slower. Shorter ones 
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import graphlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from draftgram.sampler.grammar.regular.automaton import (
@@ -64,6 +66,8 @@ class AutomatonRules:
         next_byte: A class of the bytes with which that can begin.
         longest_token: In characters. If 0, states share no steps.
         free: A rule for any text and its end.
+        avoided: A closing tag that no text holds, so that the automata have a state for each of its
+            characters. Those then share their masks.
     """
 
     def __init__(
@@ -76,13 +80,17 @@ class AutomatonRules:
         next_byte: str = "",
         longest_token: int = 0,
         free: int | None = None,
+        avoided: str = "",
     ) -> None:
         self.rules = rules
-        self.end_text = end
+        self.avoided = avoided
+        self._is_long_end = len(end) > 1
         self._end = end and literal(end)
         self.close: Symbol = end and rules.new([self._end, rules.empty], followed_by=after)
         # A token that stops inside a lookahead is accepted, so one must not reach into the end.
-        self._end_begins = rules.new([literal(end[0]), rules.empty]) if end[1:] else self.close
+        self._end_begins = (
+            rules.new([literal(end[0]), rules.empty]) if self._is_long_end else self.close
+        )
         self._end_and_more = next_byte and rules.new([self._end, next_byte, rules.empty])
         self._spell = functools.cache(spell)
         self.wide_moves = functools.cache(self._write_wide_moves)
@@ -100,7 +108,7 @@ class AutomatonRules:
     def check(self, language: Dfa, depths: Depths = DEPTHS) -> None:
         """Raises `InexpressibleError` if the masks would take too long to work out."""
         limit = _MAX_PASSES if self._longest_token else _MAX_PASSES_UNSHARED
-        if _plan(language, self.useful(depths), self.end_text).passes > limit:
+        if _plan(language, self.useful(depths), self.avoided).passes > limit:
             raise InexpressibleError
 
     def write(self, language: Dfa, depths: Depths = DEPTHS, start: int = 0) -> int:
@@ -112,30 +120,35 @@ class AutomatonRules:
         """The rule of each state but the dead one."""
         if (language, depths) in self._states:
             return self._states[language, depths]
-        plan, rules = _plan(language, self.useful(depths), self.end_text).shared, self.rules
-        states = {
-            state: rules.new(followed_by=None if state in plan else self._after)
-            for state in range(len(language.rows))
-            if state != language.dead
-        }
+        plan, rules = _plan(language, self.useful(depths), self.avoided).shared, self.rules
+        moves = {s: language.moves(s) for s in range(len(language.rows)) if s != language.dead}
+        states: dict[int, int] = {}
         if self._free is not None and language.free is not None:
             states[language.free] = self._free
-        for state, rule in states.items():
-            if rule == self._free:
-                continue
+            del moves[language.free]
+
+        def ways(state: int) -> Iterator[list[Symbol]]:
             if language.accepting[state]:
-                rules.add(rule, self.close if state in plan else self._end)
-            for target, characters in language.moves(state).items():
-                ways: list[list[Symbol]]
+                # Each byte that a rule reads has a mask, so a long end is shared too.
+                yield [self.close if state in plan or self._is_long_end else self._end]
+            for target, characters in moves[state].items():
                 if state in plan:
                     depth, alike = plan[state]
-                    ways = [[self.step(characters, language, alike[target], depth), states[target]]]
+                    yield [self.step(characters, language, alike[target], depth), states[target]]
                 elif target != state and width(characters) > 16:
-                    ways = [[move] for move in self.wide_moves(characters, states[target])]
+                    yield from ([move] for move in self.wide_moves(characters, states[target]))
                 else:
-                    ways = [[*way, states[target]] for way in self._spell(characters)]
-                for way in ways:
-                    rules.add(rule, *way)
+                    yield from ([*way, states[target]] for way in self._spell(characters))
+
+        # States that lead to no loop are shared with other automata, such as those of other limits.
+        after = {state: None if state in plan else self._after for state in moves}
+        for state in _before_no_loop(moves):
+            states[state] = rules.shared(*ways(state), followed_by=after[state])
+        looping = [state for state in moves if state not in states]
+        states |= {state: rules.new(followed_by=after[state]) for state in looping}
+        for state in looping:
+            for way in ways(state):
+                rules.add(states[state], *way)
         self._states[language, depths] = states
         return states
 
@@ -146,7 +159,7 @@ class AutomatonRules:
 
     def step_before(self, characters: Ranges, ahead: int) -> int:
         """One character, for use where all that the lookahead `ahead` takes may follow."""
-        parts = _pieces(characters) if _leaves_end(characters, self.end_text) else [characters]
+        parts = _pieces(characters) if _turns_away(characters, self.avoided) else [characters]
         # This is the character's only use, so xgrammar accepts what ends inside the lookahead.
         rules = self.rules
         steps = [rules.shared([self._character(part, ahead), rules.empty]) for part in parts]
@@ -171,7 +184,7 @@ class AutomatonRules:
         self, characters: Ranges, target: int, in_pieces: bool = False
     ) -> list[int]:
         """Rules that states can share, and so their masks."""
-        in_pieces |= target == self._free or _leaves_end(characters, self.end_text)
+        in_pieces |= target == self._free or _turns_away(characters, self.avoided)
         return [
             self.rules.shared(
                 *([*way, target] for way in self._spell(part)), followed_by=self._after
@@ -206,11 +219,21 @@ class AutomatonRules:
         return self._futures[key]
 
 
-def _leaves_end(characters: Ranges, end: str) -> bool:
+def _before_no_loop(moves: Mapping[int, Mapping[int, Ranges]]) -> Iterator[int]:
+    """The states from which no loop can be reached, each after those that it leads to."""
+    sorter = graphlib.TopologicalSorter(moves)
+    with contextlib.suppress(graphlib.CycleError):  # It still gives out all that no loop blocks.
+        sorter.prepare()
+    while ready := sorter.get_ready():
+        yield from (state for state in ready if state in moves)
+        sorter.done(*ready)
+
+
+def _turns_away(characters: Ranges, avoided: str) -> bool:
     """Whether this is the move by which a text turns away from what began like a closing tag."""
-    if len(end) < 2 or width(characters) <= 0xFFFF:
+    if not avoided or width(characters) <= 0xFFFF:
         return False
-    return any(not intersect(characters, ((ord(c), ord(c)),)) for c in set(end) - {end[0]})
+    return any(not intersect(characters, ((ord(c), ord(c)),)) for c in set(avoided) - {avoided[0]})
 
 
 @functools.lru_cache(maxsize=1024)
@@ -256,7 +279,7 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _plan(language: Dfa, depths: Depths, end: str) -> _Plan:
+def _plan(language: Dfa, depths: Depths, avoided: str) -> _Plan:
     count = len(language.rows)
     plan: dict[int, tuple[int, Sequence[int]]] = {}
     kinds: dict[int, tuple[int, int]] = {}
@@ -275,7 +298,7 @@ def _plan(language: Dfa, depths: Depths, end: str) -> _Plan:
                     plan[state], kinds[state] = (depth, alike), (depth, number)
 
     def passes(state: int) -> float:
-        in_pieces = end[1:] and any(_leaves_end(m, end) for m in language.moves(state).values())
+        in_pieces = avoided and any(_turns_away(m, avoided) for m in language.moves(state).values())
         return (_PASSES_IN_PIECES if in_pieces else 1) + len(
             language.rows[state]
         ) // _RANGES_IN_A_PASS

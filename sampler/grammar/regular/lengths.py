@@ -26,6 +26,8 @@ _Target: TypeAlias = int | None
 # An automaton of few states can afford to look further ahead, which makes its masks quicker.
 _FEW_STATES, _LONG_DEPTHS = 2, (32, 64, 128)
 _HEAD = 64
+# Free text between line breaks has so few other states, and is in its one loop at once.
+_PADDING_STATES = 3
 _LONGEST = 1 << 24
 _CHEAP_STATES, _MAX_STATES = 4000, 12_000
 _MAX_LOOPS, _MAX_LOOP_STATES = 16, 8
@@ -57,7 +59,11 @@ def with_length(writer: AutomatonRules, language: Dfa, low: int, high: int | Non
         return writer.write(language, depths)
     high = min(high, _LONGEST)
     layers = [{0}]
-    while len(layers) <= min(high, low + (_HEAD if size > 1 else 0)):
+    tag_states = len(writer.avoided[1:])
+    head = _HEAD if size > 1 else 0
+    if tag_states and size <= tag_states + _PADDING_STATES:
+        head = 1
+    while len(layers) <= min(high, low + head):
         layers.append(graph.after(layers[-1]))
     inner = graph.reachable(layers[-1])
     depth = max(writer.useful(depths), default=0)
@@ -67,13 +73,12 @@ def with_length(writer: AutomatonRules, language: Dfa, low: int, high: int | Non
         loops = graph.loops(inner)
         distinct = {frozenset(loop) for loop in loops.values()}
         is_one_loop = len(distinct) == 1
-        # Text that must not hold its own end has a state for each character of that.
-        most = _MAX_LOOP_STATES + len(writer.end_text[1:])
+        most = _MAX_LOOP_STATES + tag_states
         fits = len(distinct) <= _MAX_LOOPS and max(map(len, distinct)) <= most
         if fits and (is_one_loop or size * high > _CHEAP_STATES):
             largest = middle if is_one_loop else max(middle // _LEAST_BLOCKS, 1)
             following = _tails(writer, language, sorted(inner), tail, depths)
-            blocks = _Blocks(writer, graph, loops, depth)
+            blocks = _blocks_of(writer, language, frozenset(inner), depth)
             for level in reversed(list(_levels(middle, largest))):
                 following = blocks.before(following, inner, level)
             for layer in reversed(layers[:-1]):
@@ -113,6 +118,13 @@ def _counted(language: Dfa, starts: tuple[int, ...], length: int) -> Dfa:
         if len(pairs) > _MAX_STATES:
             raise InexpressibleError
     return minimal(rows, [False, False, *(language.accepting[state] for state, _ in pairs)])
+
+
+@functools.lru_cache(maxsize=8)
+def _blocks_of(writer: AutomatonRules, language: Dfa, inner: frozenset[int], depth: int) -> _Blocks:
+    """Strings that differ only in their limit have the same blocks."""
+    graph = _Graph(language)
+    return _Blocks(writer, graph, graph.loops(set(inner)), depth)
 
 
 def _levels(total: int, largest: int) -> Iterator[int]:

@@ -74,6 +74,11 @@ def whole_language(pattern: str) -> Dfa:
     return _Nfa([*_parse(pattern), _FINISH], anchored=True).determinize()
 
 
+def without(*words: str) -> Dfa:
+    """The strings that hold none of the words."""
+    return ~search_language("|".join(map(re.escape, words)))
+
+
 def expression_language(expression: Expression, max_work: int) -> Dfa:
     """Like `whole_language`, for a pattern that the functions below have put together."""
     return _Nfa([*expression, _FINISH], anchored=True).determinize(max_work=max_work)

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
 from draftgram.sampler.grammar.regular.ebnf import Rules, Symbol, repeat
 
 # Any order takes rules for every subset.
 _MOST_IN_ANY_ORDER = 5
+
+
+class Others(Enum):
+    """Where entries may come that the schema does not name."""
+
+    LAST = auto()
+    AFTER_REQUIRED = auto()
+    ANYWHERE = auto()
 
 
 class Entry(NamedTuple):
@@ -50,6 +60,7 @@ class EntryRules:
         self._space = space
         self._comma = comma
         self._close: list[Symbol] = [space, brackets[1]]
+        self._any_number = functools.cache(self._write_any_number)
 
     def listed(self, first: Sequence[int], rest: int, low: int, high: int | None) -> int:
         """From `low` to `high` entries: those of `first`, and then any number of `rest`."""
@@ -66,19 +77,17 @@ class EntryRules:
         other: int | None,
         low: int,
         high: int | None,
-        *,
-        other_anywhere: bool = False,
+        others_come: Others = Others.LAST,
     ) -> int:
-        """From `low` to `high` entries: each at most once, in one of the orders, then any number of
-        `other`. If they need no counting, `other_anywhere` lets those come in between too.
-        """
+        """From `low` to `high` entries: each of an order at most once, and `other` many times."""
         rules, comma, close = self._rules, self._comma, self._close
         size = sum(map(len, orders[0]))
         top = min(low if high is None else high, size)
-        anywhere = other if other_anywhere and not low and high is None else None
-        if other_anywhere or len(orders[0]) < size:
+        if others_come is not Others.LAST or len(orders[0]) < size:
             # The many rules below then read nothing, so there are no masks to work out for each.
             comma, close = ([rules.shared([*part, rules.empty])] for part in (comma, close))
+        if low or high is not None:
+            others_come = Others.LAST  # Anywhere else they could not be counted.
         # By the entries that are left and the number written, the rule from the next entry on.
         following: dict[tuple[Order, int], int] = {}
         pending: list[tuple[Order, int]] = []
@@ -89,39 +98,40 @@ class EntryRules:
                 pending.append((left, count))
             return following[left, count]
 
-        def may_close(left: Order, count: int) -> bool:
-            return count >= low and not any(entry.required for group in left for entry in group)
+        def others_before(left: Order) -> Symbol:
+            is_early = others_come is Others.AFTER_REQUIRED and _has_required(left)
+            if other is None or others_come is Others.LAST or is_early:
+                return ""
+            return self._any_number(other, *comma)
 
         def after_entry(left: Order, count: int) -> int:
-            rule = next_entry(left, min(count, top))
-            more: list[Symbol] = [*comma, rule]
-            if anywhere is not None:
-                more.insert(-1, others)
-            return rules.shared(more, *[close] * may_close(left, count))
+            more: list[Symbol] = [*comma, others_before(left), next_entry(left, min(count, top))]
+            return rules.shared(more, *[close] * (count >= low and not _has_required(left)))
 
-        others: Symbol = ""
-        if anywhere is not None:
-            others = rules.new([])
-            rules.add(others, anywhere, *comma, others)
         starts: list[list[Symbol]] = [[next_entry(order, 0)] for order in orders]
         for left, count in pending:
             rule = following[left, count]
             if count == high:
                 continue
-            if not left and anywhere is not None:
-                rules.add(rule, anywhere, *close)
-            elif not left and other is not None:
+            if not left and other is not None:
                 room = None if high is None else high - count - 1
-                rules.add(rule, other, self._repeated(other, low - count - 1, room))
+                is_last = others_come is not Others.LAST
+                rest = close if is_last else [self._repeated(other, low - count - 1, room)]
+                rules.add(rule, other, *rest)
             for index, entry in enumerate(left[0] if left else ()):
                 group = left[0][:index] + left[0][index + 1 :]
-                rest = (group, *left[1:]) if group else left[1:]
-                rules.add(rule, *entry.symbols, after_entry(rest, count + 1))
-            if left and not any(entry.required for entry in left[0]):
+                later = (group, *left[1:]) if group else left[1:]
+                rules.add(rule, *entry.symbols, after_entry(later, count + 1))
+            if left and not _has_required(left[:1]):
                 rules.add(rule, next_entry(left[1:], count))
+        first = [self._opening, self._space, others_before(orders[0]), rules.shared(*starts)]
         empty: list[Symbol] = [self._opening, *close]
-        full: list[Symbol] = [self._opening, self._space, others, rules.shared(*starts)]
-        return rules.shared(full, *[empty] * may_close(orders[0], 0))
+        return rules.shared(first, *[empty] * (not low and not _has_required(orders[0])))
+
+    def _write_any_number(self, *symbols: Symbol) -> int:
+        rule = self._rules.new([])
+        self._rules.add(rule, *symbols, rule)
+        return rule
 
     def _repeated(self, entry: int, low: int, high: int | None) -> int:
         """From `low` to `high` entries, each after a comma, and then the end."""
@@ -130,3 +140,7 @@ class EntryRules:
             one = self._rules.shared([*self._comma, entry])
             alternatives.append([one, repeat(max(low, 1), high), *self._close])
         return self._rules.shared(*alternatives)
+
+
+def _has_required(order: Order) -> bool:
+    return any(entry.required for group in order for entry in group)

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from draftgram.kernels.errors import GrammarError
 from draftgram.sampler.grammar.formats import JsonStyle
-from draftgram.sampler.grammar.regular.automaton import Dfa, InexpressibleError, Run, intersect
+from draftgram.sampler.grammar.regular.automaton import (
+    EVERYTHING,
+    Dfa,
+    InexpressibleError,
+    Run,
+    intersect,
+)
 from draftgram.sampler.grammar.regular.automaton_rules import AutomatonRules
 from draftgram.sampler.grammar.regular.ebnf import Rules, Symbol, character_class, repeat
 from draftgram.sampler.grammar.regular.lengths import with_length
+from draftgram.sampler.grammar.regular.patterns import without
 from draftgram.sampler.grammar.schema import json_strings
 from draftgram.sampler.grammar.schema.entry_rules import EntryRules
 from draftgram.sampler.grammar.schema.facts import Node, Scalar
@@ -92,14 +100,23 @@ class BracketRules(ValueRules):
 
 
 class JsonRules(BracketRules):
-    """`bare_strings`: whether a string may be the whole value, so that anything may follow it."""
+    """JSON itself.
 
-    def __init__(self, workspace: Workspace, style: JsonStyle, bare_strings: bool = False) -> None:
+    Args:
+        bare_strings: Whether a string may be the whole value, so that anything may follow it.
+        avoided: The tag that ends the JSON for its parser, even inside a string.
+    """
+
+    def __init__(
+        self, workspace: Workspace, style: JsonStyle, bare_strings: bool = False, avoided: str = ""
+    ) -> None:
         super().__init__(workspace, style)
-        self._scalars = _JsonScalars(workspace, bare_strings)
+        self._scalars = _JsonScalars(workspace, bare_strings, avoided)
+        self._avoided = avoided
 
     def _spellings(self, scalar: Scalar, shape: Shape) -> list[Symbol]:
-        return [*spellings(scalar, shape)]
+        ends_early = self._avoided and self._avoided in str(scalar[1])
+        return [] if ends_early else [*spellings(scalar, shape)]
 
     def _member(self, key: str, value: int) -> list[Symbol]:
         return self._keyed(quoted(key), value)
@@ -114,8 +131,9 @@ class JsonRules(BracketRules):
 
 
 class _JsonScalars(ScalarRules):
-    def __init__(self, workspace: Workspace, bare_strings: bool) -> None:
+    def __init__(self, workspace: Workspace, bare_strings: bool, avoided: str) -> None:
         rules = workspace.rules
+        self._writable = without(avoided) if avoided else EVERYTHING
         after = None if bare_strings else rules.new([r"[ \n\r\t]* [,:}\]]"])
         spell = functools.partial(json_strings.spell, rules)
         rest = rules.new([QUOTE], followed_by=after)
@@ -129,12 +147,20 @@ class _JsonScalars(ScalarRules):
             next_byte="" if after is None else _AFTER_A_STRING,
             longest_token=workspace.longest_token,
             free=rest,
+            avoided=avoided,
         )
         super().__init__(strings, strings, workspace.unenforced.add)
+
+    def other_key(self, language: Dfa, named: Sequence[str]) -> int | None:
+        return super().other_key(language & self._writable, named)
 
     def _write_sized_string(self, language: Dfa, low: int, high: int | None) -> int | None:
         if high is not None and low > high:
             return self._rules.shared()
+        try:
+            language &= self._writable
+        except InexpressibleError:
+            return None
         run = language.as_run() if low > 1 or high is not None else None
         if run is not None and len(run.characters) > MAX_RUN_RANGES:
             run = None

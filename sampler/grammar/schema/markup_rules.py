@@ -28,7 +28,7 @@ class MarkupRules(ValueRules):
         super().__init__(workspace, style.extra_keys)
         self._markup = markup
         self._scalars = RawScalars(workspace, markup.quoting)
-        self._json = JsonRules(workspace, style)
+        self._json = JsonRules(workspace, style, avoided=markup.quoting.end)
         # Templates put line breaks between the tags, whatever the layout of JSON.
         starts = ('"<"', *TOKEN_STARTS, *_PYTHON_WORDS)
         self._space = whitespace(self._rules, style.max_whitespace, *starts)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple, cast
@@ -25,7 +24,7 @@ from draftgram.sampler.grammar.regular.ebnf import (
     repeat,
 )
 from draftgram.sampler.grammar.regular.lengths import with_length
-from draftgram.sampler.grammar.regular.patterns import search_language
+from draftgram.sampler.grammar.regular.patterns import search_language, without
 from draftgram.sampler.grammar.schema.scalar_rules import MAX_RUN_RANGES, ScalarRules
 from draftgram.sampler.grammar.schema.value_rules import Workspace
 
@@ -55,10 +54,9 @@ class RawScalars(ScalarRules):
 
     def __init__(self, workspace: Workspace, quoting: Quoting) -> None:
         self._quoting = quoting
-        strings, keys = (
-            AutomatonRules(workspace.rules, end=end, longest_token=workspace.longest_token)
-            for end in (quoting.end, quoting.key_end)
-        )
+        rules, reach = workspace.rules, workspace.longest_token
+        strings = AutomatonRules(rules, end=quoting.end, longest_token=reach, avoided=quoting.end)
+        keys = AutomatonRules(rules, end=quoting.key_end, longest_token=reach)
         super().__init__(strings, keys, workspace.unenforced.add)
 
     def other_key(self, language: Dfa, named: Sequence[str]) -> int | None:
@@ -85,10 +83,10 @@ class RawScalars(ScalarRules):
             return self._rules.shared()
         quoting, strings = self._quoting, self._strings
         if (language, low, high) == (EVERYTHING, 0, None):
-            return strings.write(_without(quoting.end, *quoting.markers), ())
+            return strings.write(without(quoting.end, *quoting.markers), ())
         if (low > 1 or high is not None) and (rule := self._run(language, low, high)) is not None:
             return rule
-        closed = _without(quoting.end)
+        closed = without(quoting.end)
         with contextlib.suppress(InexpressibleError):
             if not quoting.padded:
                 return with_length(strings, language & closed, low, high)
@@ -112,11 +110,6 @@ class RawScalars(ScalarRules):
         members = character_class(encodable(run.characters), negated_form=True)
         pad: list[Symbol] = ['"\\n"?'] * self._quoting.padded
         return self._rules.shared([*pad, members, repeat(low, high), *pad, self._strings.close])
-
-
-@functools.cache
-def _without(*words: str) -> Dfa:
-    return ~search_language("|".join(map(re.escape, words)))
 
 
 def _before_newline(language: Dfa) -> Dfa:

@@ -18,7 +18,13 @@ from draftgram.sampler.grammar.regular.automaton import (
     any_of,
 )
 from draftgram.sampler.grammar.regular.ebnf import Rules, Symbol
-from draftgram.sampler.grammar.schema.entry_rules import Entry, EntryRules, Order, call_orders
+from draftgram.sampler.grammar.schema.entry_rules import (
+    Entry,
+    EntryRules,
+    Order,
+    Others,
+    call_orders,
+)
 from draftgram.sampler.grammar.schema.facts import NEVER, NUMBERS, Kind, Node, Scalar
 from draftgram.sampler.grammar.schema.scalar_rules import ScalarRules
 from draftgram.sampler.grammar.schema.shapes import Nodes, Resolver, Shape
@@ -205,7 +211,8 @@ class ValueRules(ABC):
             return self._rules.shared()
         if self._workspace.for_calls:
             orders = call_orders(entries, list(shape.required), self.SORTS_KEYS)
-            return self._objects.chosen(orders, other, low, high, other_anywhere=True)
+            others = Others.ANYWHERE if self.SORTS_KEYS else Others.AFTER_REQUIRED
+            return self._objects.chosen(orders, other, low, high, others)
         return self._objects.chosen([tuple((e,) for e in entries.values())], other, low, high)
 
     def _key_language(self, shape: Shape) -> Dfa:

@@ -124,8 +124,8 @@ def test_extra_keys_can_be_ruled_out_where_the_schema_is_silent(compiler):
         (structures(UNIQUE), ["/structures/0/schema/uniqueItems"]),
         (tag(in_json(POINT, any_order=True)), ["/format/content/json_schema/required"]),
         (
-            tag(in_json({"properties": {"a": {"maxLength": 2}}}, style="qwen_xml")),
-            ["/format/content/json_schema/properties/a/maxLength"],
+            tag(in_json({"properties": {"a": UNIQUE}}, style="qwen_xml")),
+            ["/format/content/json_schema/properties/a/uniqueItems"],
         ),
     ],
 )

@@ -54,6 +54,12 @@ def test_a_pattern_or_format_holds_beside_a_length(keywords, start, longest):
     assert not allows_value(grammar, start + "\n")
 
 
+def test_a_length_holds_beside_unicode_classes():
+    grammar = compiled(string(pattern=r"^\p{Lu}\p{L}*([ -]\p{L}+)*$", maxLength=40))
+    name = "Éva Größe-Łoś".ljust(40, "ñ")
+    assert allows_value(grammar, name) and not allows_value(grammar, name + "a")
+
+
 def test_a_url_that_begins_its_query_late_loses_only_some_of_its_length():
     grammar = compiled(string(format="uri", maxLength=2083))
     start = "https://example.org/" + "a/" * 200 + "?"

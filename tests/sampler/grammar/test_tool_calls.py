@@ -1,8 +1,5 @@
 """OpenAI's tools, tool_choice and parallel_tool_calls, for each family that xgrammar knows."""
 
-import random
-
-import numpy as np
 import pydantic
 import pytest
 import torch
@@ -11,7 +8,8 @@ from xgrammar.builtin_structural_tag import _structural_tag_registry as families
 from xgrammar.openai_tool_call_schema import FunctionToolParam
 
 import draftgram as dg
-from tests.sampler.grammar.tools import BYTES, STOP, allows, compiled
+from tests.sampler.grammar.notations import call
+from tests.sampler.grammar.tools import BYTES, allows, compiled
 from tests.sampler.grammar.vocabularies import byte_level
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -55,51 +53,52 @@ def test_the_three_fields_choose_the_calls(fields, good, bad):
     assert [text for text in good + bad if allows(grammar, text)] == good
 
 
-def a_call(grammar, rng):
-    """Writes a text that the masks allow. In free text, it tries the strings that end it."""
-    matcher, mask = (
-        xgrammar.GrammarMatcher(grammar),
-        xgrammar.allocate_token_bitmask(1, BYTES.vocab_size),
-    )
-    ends = ["</think>", "</mm:think>", "<|END_THINKING|>", "<channel|>", "<|end|>", '<|"|>', '"']
-    ends += [
-        "<|close|>think",
-        "<|close|>response",
-        "<|close|>argument",
-        "</parameter>",
-        "</arg_value>",
-    ]
-    ends += [
-        "</\uff5cDSML\uff5cparameter>",
-        "</\uff5cDSML\uff5c parameter>",
-        "</cofl:value>",
-        "]<]minimax[>[</city>",
-    ]
-    text = b""
-    while not (matcher.is_completed() and b"weather" in text) and len(text) < 1500:
-        matcher.fill_next_token_bitmask(mask)
-        bits = np.unpackbits(mask.numpy().view(np.uint8), bitorder="little")
-        allowed = np.flatnonzero(bits[:STOP]).tolist()
-        if not allowed:
-            break
-        piece = rng.choice(ends).encode() if len(allowed) > 150 else bytes([rng.choice(allowed)])
-        text += piece if matcher.accept_string(piece) else b""
-    return text if matcher.is_completed() else None
-
-
-@pytest.mark.parametrize("reasoning", [False, True])
 @pytest.mark.parametrize("family", families)
-def test_each_family_writes_the_calls_that_xgrammar_describes(family, reasoning):
-    tools = [function("weather", CITY | {"additionalProperties": False})]
-    fields = {"tools": tools, "tool_choice": function("weather"), "reasoning": reasoning}
-    grammar = compiled(request(family, **fields), layout="spaced")
-    assert grammar.unenforced == () and not allows(grammar, "")
-    tag = xgrammar.get_model_structural_tag(family, **fields)
-    theirs = xgrammar.GrammarCompiler(BYTES, max_threads=1).compile_structural_tag(tag)
-    rng = random.Random(0)
-    text = next(filter(None, (a_call(grammar.compiled, rng) for _ in range(20))))
-    matcher = xgrammar.GrammarMatcher(theirs)
-    assert b"city" in text and matcher.accept_string(text) and matcher.is_completed()
+def test_each_family_takes_the_calls_that_xgrammar_describes(family):
+    tools = [function("f0", CITY), function("f01")]
+    text = call(family, {"city": "Oslo"})
+    closed = [function("f0", CITY | {"additionalProperties": False})]
+    tag = xgrammar.get_model_structural_tag(family, closed, "required", reasoning=False)
+    matcher = xgrammar.GrammarMatcher(xgrammar.GrammarCompiler(BYTES).compile_structural_tag(tag))
+    assert matcher.accept_string(text) and matcher.is_completed()
+    for choice in ("auto", "required", function("f0")):
+        grammar = compiled(request(family, tools=tools, tool_choice=choice), layout="spaced")
+        assert grammar.unenforced == () and allows(grammar, text)
+        assert not allows(grammar, text.replace("f0", "f01"))
+        assert not allows(grammar, text.replace("f0", "f1"))
+
+
+@pytest.mark.parametrize("family", families)
+def test_each_family_may_reason_before_its_call(family):
+    ends = {"gemma_4": "<channel|>", "cohere": "<|END_THINKING|>", "minimax_m3": "</mm:think>"}
+    ends |= {"harmony": "<|end|><|start|>assistant", "llama": ""}
+    ends |= {"kimi_k3": "<|close|>think<|sep|><|open|>response<|sep|>"}
+    ends |= dict.fromkeys(("qwen_3", "qwen_3_5", "qwen_3_coder", "exaone"), "</think>\n\n")
+    openings = {"gemma_4": "<|channel>thought\n", "harmony": "<|channel|>analysis<|message|>"}
+    opening = (openings | {"mimo": "<think>"}).get(family, "")
+    text = call(family, {"city": "Oslo"}).replace("\n</think>\n\n", "")
+    grammar = compiled(request(family, tools=[function("f0", CITY)], reasoning=True))
+    assert allows(grammar, f"{opening}Hm.{ends.get(family, '</think>')}{text}")
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        {"name": "weather", "inputSchema": CITY, "annotations": {}, "future": 1},
+        {"name": "weather", "input_schema": CITY, "cache_control": {"type": "ephemeral"}},
+        {"type": "custom", "name": "weather", "input_schema": CITY},
+        {"name": "weather", "parametersJsonSchema": CITY},
+        {"type": "function", "function": {"name": "weather", "inputSchema": CITY}},
+    ],
+)
+def test_the_schema_is_read_under_each_of_its_names(tool):
+    grammar = compiled(request(tools=[tool], strict=True))
+    assert allows(grammar, WEATHER) and not allows(grammar, TIME.replace("time", "weather"))
+
+
+def test_a_pointer_names_the_field_that_was_sent():
+    grammar = compiled(request(tools=[{"name": "set", "inputSchema": SET}]))
+    assert grammar.unenforced == ("/tools/0/inputSchema/properties/a/uniqueItems",)
 
 
 def test_tools_may_be_parsed_objects_flat_or_pydantic_models():
@@ -128,6 +127,10 @@ def test_a_strict_tool_is_refused_for_its_own_keywords_only():
         ({"tools": {}}, "tools must be a list"),
         ({"tools": ["f"]}, r"tools\[0\] must be"),
         ({"tools": [{"type": "web_search"}]}, r"tools\[0\].type must be"),
+        ({"tools": [{"name": "a", "args_schema": CITY}]}, r"tools\[0\].args_schema is not a field"),
+        ({"tools": [function("a") | {"parameters": CITY}]}, r"tools\[0\].parameters belongs"),
+        ({"tools": [function("a", CITY, inputSchema=SET)]}, "different schemas"),
+        ({"tools": [{"type": "custom", "name": "a"}]}, r"tools\[0\].type must be"),
         ({"tools": [function('a"')]}, r"tools\[0\].function.name must be"),
         ({"tools": [function("a"), function("a")]}, r"tools\[1\].function.name is 'a'"),
         ({"tools": [function("a", [])]}, r"tools\[0\].function.parameters must be"),
@@ -150,10 +153,10 @@ def test_a_bad_field_is_named(fields, message):
 def test_a_call_ends_on_the_stop_token_that_its_tag_names():
     tokenizer = byte_level()
     tokenizer.add_tokens(["<|channel|>", "<|constrain|>", "<|message|>"], special_tokens=True)
-    call = (
+    text = (
         '<|channel|>commentary to=functions.weather<|constrain|>json<|message|>{"city":""}<|call|>'
     )
-    wanted = tokenizer.encode(call, add_special_tokens=False)
+    wanted = tokenizer.encode(text, add_special_tokens=False)
     stop = wanted[-1]
     with dg.Sampler(len(tokenizer), 1, 1, tokenizer, "cpu") as sampler:
         grammar = sampler.grammars.compile(request("harmony", tool_choice=function("weather")))
@@ -173,12 +176,12 @@ def test_a_raw_argument_with_a_length_ends_at_its_closing_tag(length):
     parameters = {"type": "object", "properties": arguments, "required": ["a"]}
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
     grammar = compiled({"type": "tools", "family": "qwen_3_coder", "tools": tools})
-    call = (
+    text = (
         "<tool_call>\n<function=f>\n<parameter=a>x</parameter>\n"
         "<parameter=n>{}</parameter>\n</function>\n</tool_call>"
     )
-    assert allows(grammar, call.format(7)) and not allows(grammar, call.format("seven"))
-    assert grammar.unenforced == (f"/tools/0/function/parameters/properties/a/{min(length)}",)
+    assert allows(grammar, text.format(7)) and not allows(grammar, text.format("seven"))
+    assert grammar.unenforced == ()
 
 
 def test_a_tag_with_a_nul_is_refused_and_not_cut_short():
