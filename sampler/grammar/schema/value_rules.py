@@ -251,12 +251,12 @@ class ValueRules(ABC):
                 ]
                 if len(classes) > _MAX_KEY_CLASSES:
                     raise InexpressibleError
+            members = [self._other_member(part, keys, self.value(n)) for part, n in classes]
         except InexpressibleError:
             self._unenforced.update(fact.pointer for fact in shape.of(Kind.KEYS))
             self._unenforced.update(fact.pointer for fact in facts if fact.value.rest)
             self._unenforced.update(here for fact in facts for _, _, here in fact.value.patterns)
-            classes = [(EVERYTHING, ())]
-        members = (self._other_member(part, keys, self.value(nodes)) for part, nodes in classes)
+            members = [self._other_member(EVERYTHING, keys, self.value(()))]
         alternatives = [member for member in members if member is not None]
         return self._rules.shared(*alternatives) if alternatives else None
 
