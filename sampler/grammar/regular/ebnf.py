@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
-from draftgram.sampler.grammar.regular.automaton import END, Ranges, complement, intersect
+from draftgram.sampler.grammar.regular.automaton import END, Ranges, complement
 
 # A rule's number, or a piece of EBNF. The empty piece matches the empty text.
 Symbol: TypeAlias = int | str
@@ -15,7 +15,6 @@ Symbol: TypeAlias = int | str
 # UTF-8 cannot encode these, though xgrammar would.
 SURROGATES = (0xD800, 0xDFFF)
 
-_CARET = ord("^")
 _NEEDS_ESCAPE = re.compile(r'[^ -~]|["\\]')
 
 
@@ -53,23 +52,28 @@ class Rules:
 
     def text(self, root: int) -> str | None:
         """None if nothing matches. Otherwise every prefix that the grammar allows can be ended."""
+        lines = self.lines([root], "r")
+        return "\n".join([f"root ::= r{root}", *lines.values(), ""]) if root in lines else None
+
+    def lines(self, roots: Iterable[int], prefix: str) -> dict[int, str]:
+        """The rules that the roots need, named by prefix and number. Roots that match nothing are
+        left out.
+        """
         bodies = self._productive()
-        if root not in bodies:
-            return None
-        lines, order, seen = [f"root ::= r{root}"], [root], {root}
+        order = [root for root in dict.fromkeys(roots) if root in bodies]
+        lines, seen = {}, set(order)
         for rule in order:
             kept = [self._alternatives[rule][index] for index in sorted(bodies[rule])]
             used = [symbol for body in kept for symbol in body if type(symbol) is int]
-            line = f"r{rule} ::= " + " | ".join(map(_sequence, kept))
+            lines[rule] = f"{prefix}{rule} ::= " + " | ".join(_sequence(b, prefix) for b in kept)
             if rule in self._lookaheads:
                 used.append(self._lookaheads[rule])
-                line += f" (= r{used[-1]})"
-            lines.append(line)
+                lines[rule] += f" (= {prefix}{used[-1]})"
             for inner in used:
                 if inner not in seen:
                     seen.add(inner)
                     order.append(inner)
-        return "\n".join(lines) + "\n"
+        return lines
 
     def _productive(self) -> dict[int, list[int]]:
         """For each rule that can match something, which of its alternatives can."""
@@ -92,6 +96,13 @@ class Rules:
         return bodies
 
 
+def unused_prefix(stem: str, text: str) -> str:
+    """A beginning for names that cannot clash with anything in the text."""
+    while stem in text:
+        stem += "_"
+    return stem
+
+
 def literal(text: str) -> str:
     return '"' + _NEEDS_ESCAPE.sub(lambda match: _escaped(ord(match[0])), text) + '"'
 
@@ -104,9 +115,6 @@ def encodable(ranges: Ranges) -> Ranges:
 def character_class(ranges: Ranges, *, negated_form: bool = False) -> str:
     negated_form |= ranges[-1][1] == END - 1
     spans = complement(ranges) if negated_form else ranges
-    if not negated_form and spans[0][0] == _CARET:
-        # xgrammar prints a leading caret without its escape, and would read it back as "not".
-        spans = (*intersect(spans, ((_CARET + 1, END - 1),)), (_CARET, _CARET))
     body = "".join(f"{_escaped(a)}-{_escaped(b)}" if a < b else _escaped(a) for a, b in spans)
     return f"[^{body}]" if negated_form else f"[{body}]"
 
@@ -122,5 +130,5 @@ def _escaped(code: int) -> str:
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
 
-def _sequence(body: list[Symbol]) -> str:
-    return " ".join([s if isinstance(s, str) else f"r{s}" for s in body if s != ""]) or '""'
+def _sequence(body: list[Symbol], prefix: str) -> str:
+    return " ".join([s if isinstance(s, str) else f"{prefix}{s}" for s in body if s != ""]) or '""'
