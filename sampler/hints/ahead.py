@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from draftgram.kernels.hints import JUMP
+from draftgram.sampler.hints.forced import Lookahead, first_forced_token, forced_text
 from draftgram.sampler.hints.kinds import (
     DIGITS,
     PROSE,
@@ -26,7 +27,7 @@ from draftgram.sampler.hints.kinds import (
     count_pairs,
 )
 from draftgram.sampler.hints.spelling import FORCED_CHARACTERS, Spelling
-from draftgram.sampler.hints.tree import FORCED, MASK_ROW, NODE_WORDS, TOKEN, Lookahead
+from draftgram.sampler.hints.tree import FORCED, MASK_ROW, NODE_WORDS, TOKEN
 from draftgram.sampler.masks.matcher import Path, Scratch, allows
 from draftgram.sampler.masks.table import MaskTable
 
@@ -171,7 +172,7 @@ class _Search:
         self._questions -= 1
         self._states[node] = state
         spelling, grammar = self._scout.spelling, self._grammar
-        text = grammar.forced_text(state.path)
+        text = forced_text(grammar, state.path, spelling, self._scout.scratch)
         run = spelling.run(text[:FORCED_CHARACTERS]).tokens if text else ()
         is_text = spelling.control_tokens.isdisjoint(run) and grammar.stop_ids.isdisjoint(run)
         # Punctuation at the end of forced text may fuse with what comes next, as in `":`.
@@ -222,8 +223,8 @@ class _Search:
         texts, path = self._kinds.texts, self._states[node].path
         fused = [s for s in ways if run and s >= 0 and texts[s].startswith(texts[run[0]] or "\0")]
         fused.sort(key=ways.__getitem__, reverse=True)
-        tokens = (*fused[:1], *run[:1]) or self._grammar.forced_tokens(path)[:1]
-        for token in tokens:
+        asked = self._grammar, path, self._scout.spelling, self._scout.scratch
+        for token in (*fused[:1], *run[:1]) or first_forced_token(*asked):
             if allows(mask, token):
                 self.graph.nodes[NODE_WORDS * node + FORCED] = token
                 ways.setdefault(token, sum(ways.values()) or 1.0)

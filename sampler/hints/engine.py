@@ -34,10 +34,12 @@ class EngineGrammar(ABC):
     """
 
     stop_ids: frozenset[int] = frozenset()
+    is_foreign = True
 
     def __init__(self, grammar: Any, length: int, row: torch.Tensor) -> None:
         self.grammar, self.length, self.row = grammar, length, row
         self._ahead: Path = ()
+        self._masks: dict[Path, bytes] = {}
         self._bits = row.numpy()[0].data.cast("B")
 
     @abstractmethod
@@ -53,9 +55,12 @@ class EngineGrammar(ABC):
         return self.grammar
 
     def mask(self, path: Path, scratch: Scratch) -> bytes:
-        if not self._seek(path):
-            return scratch.nothing
-        return scratch.intern(self._bits[: len(scratch.nothing)]) if self.fill() else UNCONSTRAINED
+        if path not in self._masks:
+            if not self._seek(path):
+                return scratch.nothing
+            bits = self._bits[: len(scratch.nothing)]
+            self._masks[path] = scratch.intern(bits) if self.fill() else UNCONSTRAINED
+        return self._masks[path]
 
     def forced_text(self, path: Path) -> str:
         backend: Any = self.backend() if self._seek(path) else None
@@ -69,6 +74,7 @@ class EngineGrammar(ABC):
 
     def rewind(self) -> None:
         """Leaves the grammar as the engine had it."""
+        self._masks.clear()
         self._seek(())
 
     def _seek(self, path: Path) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -36,12 +37,18 @@ class Spelling:
         self._codec: Any = getattr(tokenizer, "backend_tokenizer", self._tokenizer)
         self._vocab_size = vocab_size
         self._anchor = self._encode("\n")
+        self._anchor_length = len(self._decode(self._anchor))
         ids = {} if self._tokenizer is None else tokenizer.get_vocab()
         self._pieces = sorted(piece for piece, token in ids.items() if token < vocab_size)
         self._ids = np.array([ids[piece] for piece in self._pieces])
-        added = getattr(tokenizer, "added_tokens_decoder", ())
-        # In Mistral's own class that is a method, which raises.
-        self.control_tokens = frozenset(tokenizer.all_special_ids if callable(added) else added)
+        self._piece_of = {token: piece for piece, token in ids.items()}
+        added = getattr(tokenizer, "added_tokens_decoder", None)
+        # Mistral's classes lack it, or have a method of that name which raises.
+        is_listed = isinstance(added, Mapping)
+        self.control_tokens = frozenset(
+            added if is_listed else getattr(tokenizer, "all_special_ids", ())
+        )
+        self.only_way = lru_cache(_CACHED_MASKS)(self._only_way)
         self.run = lru_cache(_CACHED_TEXTS)(self._run)
         self.rivals = lru_cache(_CACHED_MASKS)(self._rivals)
         self.is_prose = cache(self._is_prose)
@@ -49,10 +56,30 @@ class Spelling:
 
     def texts(self) -> list[str]:
         """Each token's text in mid-line. Control tokens and padding have none."""
-        texts, skipped = [""] * self._vocab_size, len(self._decode(self._anchor))
+        texts = [""] * self._vocab_size
         for token in set(self._ids.tolist()) - self.control_tokens:
-            texts[token] = self._decode([*self._anchor, token])[skipped:]
+            texts[token] = self._decode([*self._anchor, token])[self._anchor_length :]
         return texts
+
+    def text(self, tokens: Sequence[int]) -> str:
+        """The tokens' text in mid-line, up to the first broken character."""
+        text = self._decode([*self._anchor, *tokens])[self._anchor_length :]
+        return text.partition("\ufffd")[0]
+
+    def _only_way(self, mask: bytes) -> int | None:
+        """The longest token that a mask allows, unless its tokens show that there is a choice."""
+        if self._codec is None or not mask or self.is_free_text(mask):
+            return None
+        longest, way = "", None
+        for token in np.flatnonzero(
+            np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+        ):
+            text = self.text([int(token)])
+            if not longest.startswith(text) and not text.startswith(longest):
+                return None
+            if len(text) >= len(longest):
+                longest, way = text, int(token)
+        return way
 
     def _run(self, text: str) -> Run:
         """No tokens if the tokenizer cannot encode the text as it stands."""
@@ -69,10 +96,11 @@ class Spelling:
 
     def _rivals(self, token: int) -> bytes:
         """The mask where a token's text is forced: the tokens that begin it or go on from it."""
-        piece = self._tokenizer.convert_ids_to_tokens(token)
-        pieces, ids = self._pieces, self._ids
+        # Mistral's vocabularies list no piece for a token that holds part of a character.
+        piece, pieces, ids = self._piece_of.get(token, "\ufffd"), self._pieces, self._ids
         allowed = np.zeros(-(-self._vocab_size // 32) * 32, bool)
         allowed[ids[bisect_left(pieces, piece) : bisect_left(pieces, piece + "\U0010ffff")]] = True
+        allowed[token] = True
         for end in range(1, len(piece)):
             place = bisect_left(pieces, piece[:end])
             allowed[ids[place]] |= pieces[place] == piece[:end]

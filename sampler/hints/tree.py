@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Protocol
 
+from draftgram.sampler.hints.forced import Lookahead, first_forced_token, forced_text
 from draftgram.sampler.hints.spelling import FORCED_CHARACTERS, Run, Spelling
 from draftgram.sampler.masks.matcher import Path, Scratch, allows
 from draftgram.sampler.masks.table import MaskTable
@@ -16,19 +16,6 @@ TOKEN, PARENT, FORCED, MASK_ROW = range(NODE_WORDS)
 _SMALL_BATCH = 16
 _BARE_ROOT = (0, -1, -1, -1)
 _CACHED_CHAINS = 4096
-
-
-class Lookahead(Protocol):
-    """What hints ask of a grammar. `Matcher` explains each member."""
-
-    length: int
-    stop_ids: frozenset[int]
-
-    def mask(self, path: Path, scratch: Scratch) -> bytes: ...
-
-    def forced_text(self, path: Path) -> str: ...
-
-    def forced_tokens(self, path: Path) -> Sequence[int]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +53,7 @@ class Stem:
     @staticmethod
     def of(grammar: Lookahead, shape: HintShape) -> Stem | None:
         """None where it takes more than one question."""
-        text = grammar.forced_text(())
+        text = forced_text(grammar, (), shape.spelling, shape.scratch)
         if not text:
             mask = grammar.mask((), shape.scratch)
             return Stem(grammar.length, (mask,) if mask else ())
@@ -199,9 +186,9 @@ class HintTree:
         return node
 
     def _ask(self, node: int, path: Path) -> None:
-        grammar, spelling = self.grammar, self._shape.spelling
+        grammar, spelling, scratch = self.grammar, self._shape.spelling, self._shape.scratch
         self.questions += 1
-        if text := grammar.forced_text(path):
+        if text := forced_text(grammar, path, spelling, scratch):
             run = spelling.run(text[:FORCED_CHARACTERS])
             tokens = run.tokens
             is_text = tokens and tokens[0] not in spelling.control_tokens
@@ -209,7 +196,7 @@ class HintTree:
                 return self._force(node, run)
             # The mask must vouch for this token. xgrammar's own split of the text may do instead.
             mask = self._mask(node, path)
-            for token in (*tokens[:1], *grammar.forced_tokens(path)[:1]):
+            for token in (*tokens[:1], *first_forced_token(grammar, path, spelling, scratch)):
                 if allows(mask, token):
                     return self._force(node, Run((token,), True))
         self._mask(node, path)

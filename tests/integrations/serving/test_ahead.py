@@ -14,6 +14,7 @@ from draftgram.integrations.serving.ahead import HintsAhead
 from draftgram.integrations.serving.requests import Tenant
 from draftgram.kernels.hints import JUMP
 from draftgram.sampler.hints.engine import EngineGrammar, make_scout
+from draftgram.sampler.hints.tree import FORCED, NODE_WORDS
 from tests.integrations.serving.tools import make_drafting
 
 FIELDS = {
@@ -146,20 +147,20 @@ def test_any_chain_gives_a_graph_that_fits_and_is_true_on_its_paths(tokenizer, s
 
 
 class Clock:
-    """Each mask takes a millisecond."""
+    """Each question takes a millisecond."""
 
     def __init__(self):
-        self.now = self.masks = 0
+        self.now = self.questions = 0
 
     def grammar(self, after):
         grammar = after([])
-        fill = grammar.fill
+        forced_text = grammar.forced_text
 
-        def slow_fill():
-            self.now, self.masks = self.now + 0.001, self.masks + 1
-            return fill()
+        def slow_question(path):
+            self.now, self.questions = self.now + 0.001, self.questions + 1
+            return forced_text(path)
 
-        grammar.fill = slow_fill
+        grammar.forced_text = slow_question
         return grammar, [0]
 
 
@@ -169,24 +170,57 @@ def test_hints_end_halfway_through_a_step_or_never_begin(scout, after, masks_tak
     ahead = HintsAhead(scout, 128, lambda: clock.now)
     for step in range(8):
         ahead.begin_step()
-        clock.now, clock.masks = clock.now + masks_take, 0
+        clock.now, clock.questions = clock.now + masks_take, 0
         found = ahead.find({name: clock.grammar(after) for name in "ab"})
         clock.now += 0.01 - masks_take
         if step:
-            assert len(found) == hinted and clock.masks <= 6
+            assert len(found) == hinted and clock.questions <= 6
 
 
 def test_a_batch_shares_its_questions(scout, after):
     clock = Clock()
     found = HintsAhead(scout, 6, None).find({name: clock.grammar(after) for name in range(9)})
-    assert list(found) == list(range(6)) and clock.masks == 6
+    assert list(found) == list(range(6)) and clock.questions == 6
 
 
-def test_a_grammar_that_fails_costs_only_its_own_hints(scout, after, caplog):
+@pytest.mark.parametrize("method", ["fill", "rewind"])
+def test_a_grammar_that_fails_costs_only_its_own_hints(scout, after, caplog, method):
     def fail():
-        raise RuntimeError("out of order")
+        raise TypeError("out of order")
 
-    broken = after([])
-    broken.fill = fail
-    found = HintsAhead(scout, 128, None).find({"a": (broken, [0]), "b": (after([]), [0])})
-    assert list(found) == ["b"] and "out of order" in caplog.text
+    broken, ahead = after([]), HintsAhead(scout, 128, None)
+    setattr(broken, method, fail)
+    for _ in range(2):
+        assert list(ahead.find({"a": (broken, [0]), "b": (after([]), [0])})) == ["b"]
+    assert len(caplog.records) == 1 and "out of order" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("ebnf", "start"),
+    [
+        ('root ::= "go " root', "go go go"),
+        ('root ::= "é€𝔘" root ")"', "é€𝔘"),
+        ('root ::= "x=" ones\nones ::= "1"{3000000}', "x=11"),
+    ],
+)
+def test_forced_text_without_end_is_hinted_and_never_asked_for(tokenizer, scout, ebnf, start):
+    compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo.from_huggingface(tokenizer))
+    matcher = xgrammar.GrammarMatcher(compiler.compile_grammar(ebnf))
+    matcher.find_jump_forward_string = matcher.find_jump_forward_tokens = None
+    grammar = Grammar(matcher, len(PROMPT), xgrammar.allocate_token_bitmask(1, len(tokenizer)))
+    graph = HintsAhead(scout, 128, None).find({"a": (grammar, [0])})["a"]
+    assert tokenizer.decode(graph.nodes[NODE_WORDS::NODE_WORDS]).startswith(start)
+
+
+def test_a_tokenizer_with_only_mistrals_methods_gives_the_same_hints(tokenizer, scout, after):
+    mistral = SimpleNamespace(
+        convert_ids_to_tokens=lambda ids: [tokenizer.convert_ids_to_tokens(i) for i in ids],
+        all_special_ids=list(tokenizer.added_tokens_decoder),
+        **{name: getattr(tokenizer, name) for name in ("encode", "decode", "get_vocab")},
+    )
+    output = tokenizer.encode('{"')
+    graphs = [
+        one.search(after(output), output[-1:], [-1], 32, lambda: False).spell_out(one.spelling)
+        for one in (scout, make_scout(mistral, len(tokenizer)))
+    ]
+    assert graphs[0] == graphs[1] and graphs[0].nodes[FORCED] >= 0

@@ -206,10 +206,11 @@ def test_vllms_warm_up_stays_out_of_the_history(device):
 
 
 @pytest.mark.parametrize("password", ["sesame", "it's sesame", 'it\'s "sesame"'])
-def test_vllms_line_of_arguments_hides_the_history_store(caplog, password):
+@pytest.mark.parametrize("logger", ["vllm.entrypoints.common.startup", "vllm.v1.utils"])
+def test_vllms_line_of_arguments_hides_the_history_store(caplog, password, logger):
     plugin.register()
     options = {"history_store": f"redis://:{password}@cache", "recycle": 8}
-    logging.getLogger("vllm.entrypoints.common.startup").warning("args: %s", [options])
+    logging.getLogger(logger).warning("args: %s", [options])
     assert caplog.messages == ["args: [{'history_store': '***', 'recycle': 8}]"]
 
 

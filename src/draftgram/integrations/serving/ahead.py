@@ -35,6 +35,7 @@ class HintsAhead:
         self._steps: deque[float] = deque(maxlen=_TIMED_STEPS)
         self._began: float | None = None
         self._deadline = math.inf
+        self._failed: set[str] = set()
 
     def begin_step(self) -> None:
         """Call it before the engine fills its masks, which use up the same time."""
@@ -48,6 +49,8 @@ class HintsAhead:
         self, chains: Mapping[str, tuple[EngineGrammar, Sequence[int]]]
     ) -> dict[str, HintGraph]:
         """Each request has its grammar, and its last token followed by the drafts in the step."""
+        self._failed &= chains.keys()
+        chains = {name: asked for name, asked in chains.items() if name not in self._failed}
         found, started, count = {}, self._clock(), min(len(chains), self._questions)
         for place, (name, (grammar, chain)) in enumerate(islice(chains.items(), count)):
             if (now := self._clock()) >= self._deadline:
@@ -55,10 +58,9 @@ class HintsAhead:
             until = now + (self._deadline - now) / (count - place)
             try:
                 found[name] = self._search(grammar, chain, self._questions // count, until)
-            except RuntimeError:
-                _logger.exception("request %s gets no grammar hints in this step", name)
-            finally:
-                grammar.rewind()
+            except Exception:  # In a scheduler it would end every request, for the sake of drafts.
+                self._failed.add(name)
+                _logger.exception("request %s gets no more grammar hints", name)
         if self._began is not None:
             # Hints that did hold up a step must not earn themselves more time.
             self._began += self._clock() - started
@@ -68,6 +70,9 @@ class HintsAhead:
         self, grammar: EngineGrammar, chain: Sequence[int], questions: int, until: float
     ) -> HintGraph:
         parents = range(-1, len(chain) - 1)
-        return self._scout.search(
-            grammar, chain, parents, questions, lambda: self._clock() >= until
-        )
+        try:
+            return self._scout.search(
+                grammar, chain, parents, questions, lambda: self._clock() >= until
+            )
+        finally:
+            grammar.rewind()

@@ -20,13 +20,12 @@ from sglang.srt.speculative.cpp_ngram.external_corpus import iter_external_corpu
 from draftgram import __version__
 from draftgram.corpus.index.file import is_index_file
 from draftgram.integrations.serving.drafting import Drafting
-from draftgram.integrations.serving.requests import Tenant
 from draftgram.integrations.sglang.external_corpora import ExternalCorpora
 from draftgram.integrations.sglang.grammars import SglangGrammar
-from draftgram.integrations.sglang.ngram_corpus import known_or_placeholder
 from draftgram.integrations.sglang.options import server_options
 from draftgram.integrations.sglang.recurrent import verifies_trees
 from draftgram.integrations.sglang.registry import apply_hooks
+from draftgram.integrations.sglang.requests import add_request
 from draftgram.integrations.sglang.verifier import Verifier, unpack
 from draftgram.kernels.tree import DraftTree
 
@@ -142,13 +141,11 @@ class Trees:
         return True
 
     def _add(self, slot: int, req: Any) -> None:
-        params, prompt = req.sampling_params, known_or_placeholder(req.origin_input_ids)
         self._rids[slot] = req.rid
-        # SGLang appends the LoRA adapter's id to `extra_key`.
-        tenant = Tenant(req._user_cache_salt, (req.extra_key,) if req.extra_key else ())
-        self.drafting.add(slot, prompt, req.output_ids, tenant, params.custom_params)
+        add_request(self.drafting, slot, req)
         if self.verifier:
-            self.verifier.admit(slot, params, len(req.output_ids) + (req.inflight_steps > 1))
+            sampled = len(req.output_ids) + (req.inflight_steps > 1)
+            self.verifier.admit(slot, req.sampling_params, sampled)
 
     def _grammars(self, batch: Any) -> dict[int, SglangGrammar]:
         grammars = {}

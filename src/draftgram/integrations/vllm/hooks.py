@@ -16,11 +16,11 @@ from draftgram.integrations.vllm.routes.corpus_calls import WORKER_METHOD, answe
 from draftgram.kernels.errors import InputError
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, kw_only=True)
 class SaltedRequestData(NewRequestData):  # type: ignore[misc]
     """What the scheduler tells the workers of a new request. vLLM leaves out its salt."""
 
-    cache_salt: str | None = None
+    cache_salt: str | None
 
 
 def around(owner: type) -> Callable[[Callable[..., Any]], None]:

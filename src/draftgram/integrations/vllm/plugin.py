@@ -27,7 +27,8 @@ def drafts_with_us(spec: Any) -> bool:
 
 def register() -> None:
     """Registers names. vLLM imports what one stands for only if that method is chosen."""
-    logging.getLogger("vllm.entrypoints.common.startup").addFilter(_hide_history_store)
+    for logger in ("vllm.entrypoints.common.startup", "vllm.v1.utils"):
+        logging.getLogger(logger).addFilter(_hide_history_store)
     try:
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 

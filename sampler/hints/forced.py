@@ -1,0 +1,51 @@
+"""Asks a grammar for the text that it forces, which may have no end.
+
+xgrammar returns that text whole: `root ::= "a" root` would never return, and a count of millions
+takes seconds. So a walk along the masks first makes sure that a choice is near.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from draftgram.sampler.hints.spelling import Spelling
+from draftgram.sampler.masks.matcher import Path, Scratch
+
+_LONGEST_WALK = 32
+
+
+class Lookahead(Protocol):
+    """What hints ask of a grammar. `Matcher` explains each member."""
+
+    length: int
+    stop_ids: frozenset[int]
+    is_foreign: bool
+
+    def mask(self, path: Path, scratch: Scratch) -> bytes: ...
+
+    def forced_text(self, path: Path) -> str: ...
+
+    def forced_tokens(self, path: Path) -> Sequence[int]: ...
+
+
+def forced_text(grammar: Lookahead, path: Path, spelling: Spelling, scratch: Scratch) -> str:
+    walked = _without_choice(grammar, path, spelling, scratch)
+    return spelling.text(walked) if walked else grammar.forced_text(path)
+
+
+def first_forced_token(
+    grammar: Lookahead, path: Path, spelling: Spelling, scratch: Scratch
+) -> Sequence[int]:
+    """By the grammar's own split of the text. Empty if none is forced."""
+    return (_without_choice(grammar, path, spelling, scratch) or grammar.forced_tokens(path))[:1]
+
+
+def _without_choice(grammar: Lookahead, path: Path, spelling: Spelling, scratch: Scratch) -> Path:
+    """The tokens of a whole walk that met no choice, or else none."""
+    walked: Path = ()
+    while grammar.is_foreign and len(walked) < _LONGEST_WALK:
+        if (token := spelling.only_way(grammar.mask(path + walked, scratch))) is None:
+            return ()
+        walked += (token,)
+    return walked
