@@ -76,8 +76,9 @@ def grammar(name):
     info = xgrammar.TokenizerInfo.from_huggingface(toy_tokenizer(), vocab_size=VOCAB)
     compiler, spec = xgrammar.GrammarCompiler(info, max_threads=1), GRAMMARS.get(name, name)
     if isinstance(spec, dict):
-        return dg.Grammar(compiler.compile_json_schema(spec, any_whitespace=False))
-    return dg.Grammar(compiler.compile_regex(spec))
+        compiled = compiler.compile_json_schema(spec, any_whitespace=False)
+        return dg.Grammar(compiled, may_grow_slow=False)
+    return dg.Grammar(compiler.compile_regex(spec), may_grow_slow=name in GRAMMARS)
 
 
 def whole_trees_everywhere():

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 import xgrammar
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -265,3 +266,13 @@ def test_each_way_of_hinting_saves_a_drafter_steps(way):
             steps[mode] += 1
         assert output == [*script, d.EOS]
     assert max(steps["ahead"], steps["wait"], steps["refine"]) < 0.8 * steps["none"], steps
+
+
+@ways
+def test_forced_text_without_end_is_hinted_in_part(way):
+    info = xgrammar.TokenizerInfo.from_huggingface(d.toy_tokenizer(), vocab_size=d.VOCAB)
+    endless = dg.Grammar(xgrammar.GrammarCompiler(info).compile_grammar('root ::= "the " root'))
+    sampler = d.make_sampler(way)
+    sampler.add_request(1, d.PROMPT, dg.SamplingParams(grammar=endless))
+    hints = sampler.hints(torch.tensor([1], device=sampler.device))
+    assert d.toy_tokenizer().decode(max(read(hints, 1), key=len)).startswith("the the the")
