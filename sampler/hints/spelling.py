@@ -42,12 +42,10 @@ class Spelling:
         self._pieces = sorted(piece for piece, token in ids.items() if token < vocab_size)
         self._ids = np.array([ids[piece] for piece in self._pieces])
         self._piece_of = {token: piece for piece, token in ids.items()}
-        added = getattr(tokenizer, "added_tokens_decoder", None)
-        # Mistral's classes lack it, or have a method of that name which raises.
-        is_listed = isinstance(added, Mapping)
-        self.control_tokens = frozenset(
-            added if is_listed else getattr(tokenizer, "all_special_ids", ())
-        )
+        added: Any = getattr(tokenizer, "added_tokens_decoder", None)
+        if not isinstance(added, Mapping):  # Mistral's classes lack it, or have a method.
+            added = getattr(tokenizer, "all_special_ids", ())
+        self.control_tokens = frozenset(added)
         self.only_way = lru_cache(_CACHED_MASKS)(self._only_way)
         self.run = lru_cache(_CACHED_TEXTS)(self._run)
         self.rivals = lru_cache(_CACHED_MASKS)(self._rivals)

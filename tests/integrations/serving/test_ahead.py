@@ -199,7 +199,7 @@ def test_a_grammar_that_fails_costs_only_its_own_hints(scout, after, caplog, met
     ("ebnf", "start"),
     [
         ('root ::= "go " root', "go go go"),
-        ('root ::= "é€𝔘" root ")"', "é€𝔘"),
+        ('root ::= "é€🦉" root ")"', "é€🦉"),
         ('root ::= "x=" ones\nones ::= "1"{3000000}', "x=11"),
     ],
 )
