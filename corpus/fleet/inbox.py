@@ -33,6 +33,7 @@ class _Piece(NamedTuple):
     tokens: int = 0
     erases: bool = False
     answer: Answer | None = None
+    opens_delivery: bool = False
 
 
 class Inbox:
@@ -95,7 +96,9 @@ class Inbox:
                 end = int(np.searchsorted(totals, before + PIECE_TOKENS, "right"))
                 delay = len(pieces) * min(parts, _SPREAD_STEPS) // parts
                 tokens = int(totals[end - 1]) - before
-                pieces.append(_Piece(step + delay, row + first, end - first, tokens))
+                pieces.append(
+                    _Piece(step + delay, row + first, end - first, tokens, opens_delivery=not first)
+                )
                 first, before = end, before + tokens
             self._half, self._row, self._word = (
                 row // _HALF_SPANS,
@@ -131,7 +134,8 @@ class Inbox:
                 if piece.erases:
                     self._erase()
                 elif piece.rows:
-                    self._count(_NEVER)
+                    # A launch's bounds shape the table, and a late rank finds more deliveries.
+                    self._count(_NEVER, one_delivery=True)
                 elif (answer := self._pieces.popleft().answer) and answer.call == call:
                     return answer
         return None
@@ -145,15 +149,17 @@ class Inbox:
             return self._row, self._word
         return other * _HALF_SPANS, other * _HALF_WORDS
 
-    def _count(self, step: int) -> None:
+    def _count(self, step: int, *, one_delivery: bool = False) -> None:
         """One launch, for as many pieces as lie side by side."""
         pieces = self._pieces
         if not pieces or pieces[0].step > step:
             return
-        _, first_row, rows, tokens, _, _ = pieces.popleft()
+        _, first_row, rows, tokens, *_ = pieces.popleft()
         while rows and pieces and (piece := pieces[0]).step <= step:
             is_next = piece.rows and piece.first_row == first_row + rows
             if not is_next or tokens + piece.tokens > STEP_TOKENS:
+                break
+            if one_delivery and piece.opens_delivery:
                 break
             pieces.popleft()
             rows, tokens = rows + piece.rows, tokens + piece.tokens

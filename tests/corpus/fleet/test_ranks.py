@@ -3,10 +3,14 @@
 import time
 import zlib
 
+import numpy as np
 import pytest
 import torch.distributed as dist
 
 import draftgram as dg
+from draftgram.corpus.fleet.delivery import Delivery
+from draftgram.corpus.fleet.inbox import Inbox
+from draftgram.kernels.drafting.state import SPAN
 from tests.corpus.fleet.tools import (
     TEXTS,
     decode,
@@ -90,6 +94,24 @@ def test_ranks_start_warm_from_more_than_their_inboxes_hold(file_store, replica)
             respond(before, text)
         synchronize(before)
     assert the_same(run_ranks(on_a_warm_start, 2, file_store))[0] == 750_000
+
+
+def test_a_rank_that_synchronizes_late_counts_in_the_same_launches():
+    """It finds several deliveries waiting, which an earlier rank has taken one by one."""
+    tables = []
+    for is_late in (False, True):
+        with small_drafter("cpu") as drafter:
+            inbox = Inbox(drafter.history)
+            for text in TEXTS:
+                spans = np.zeros(1, SPAN)
+                spans["salt"], spans["count"] = 1, len(text)
+                delivery = Delivery(spans=spans, text=np.array(text, np.int32))
+                inbox.stage(delivery)
+                inbox.schedule(delivery, 1)
+                if not is_late or text is TEXTS[-1]:
+                    inbox.take_until_answer(1, 0)
+            tables.append((inbox.taken_tokens, table(drafter)))
+    assert the_same(tables)[0] == 400
 
 
 def on_a_store_that_is_down(rank, store):
