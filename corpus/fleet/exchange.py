@@ -227,6 +227,9 @@ class Exchange:
         except CorpusError as error:
             if not self._stopping:
                 self._note_fault("deliver", error)
+                if self._relay and not self._leads:
+                    # The first rank will post anew. Its failed post would keep us one behind.
+                    self._relay.skip()
                 self._wake.wait(_RETRY_SECONDS)
             return False
         self._faults.pop("deliver", None)

@@ -21,6 +21,10 @@ class Relay:
         self._store.set("delivery", self.number.to_bytes(8, "little") + delivery.pack())  # type: ignore[arg-type]
         self._store.add("posted", 1)
 
+    def skip(self) -> None:
+        """Passes over all that has been posted so far."""
+        self.number = self._store.add("posted", 0)
+
     def fetch(self) -> Delivery | None:
         if self._store.add("posted", 0) <= self.number:
             return None

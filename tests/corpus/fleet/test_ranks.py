@@ -22,6 +22,7 @@ from tests.corpus.fleet.tools import (
     synchronize,
 )
 from tests.corpus.store.test_ranks import anyone, outcome, run_ranks, the_same
+from tests.corpus.store.tools import wait_until
 from tests.drafter.tools import respond, small_drafter
 
 OWN = [*TEXTS[0], *TEXTS[1], *TEXTS[2][:10]]
@@ -112,6 +113,32 @@ def test_a_rank_that_synchronizes_late_counts_in_the_same_launches():
                     inbox.take_until_answer(1, 0)
             tables.append((inbox.taken_tokens, table(drafter)))
     assert the_same(tables)[0] == 400
+
+
+def on_a_rank_that_answers_too_late(rank, store):
+    drafter = rank_drafter(store)
+    drafter.corpora.rank_timeout = 0.5
+    inbox = drafter.history.sharing.inbox
+    stage = inbox.stage
+
+    def stage_late(delivery):
+        inbox.stage = stage
+        time.sleep(1.2)
+        return stage(delivery)
+
+    if rank:
+        inbox.stage = stage_late
+    dist.barrier()
+    if not rank:
+        with small_drafter("cpu", history_store=store) as other:
+            respond(other, TEXTS[0])
+    wait_until(lambda: inbox.scheduled_tokens)
+    dist.barrier()
+    return stat(drafter, "errors") > 0, recites(drafter, TEXTS[0])
+
+
+def test_ranks_agree_again_after_one_has_missed_a_delivery(file_store):
+    assert the_same(run_ranks(on_a_rank_that_answers_too_late, 2, file_store)) == (True, True)
 
 
 def on_a_store_that_is_down(rank, store):
