@@ -19,8 +19,8 @@ from draftgram.kernels.runtime.staging import Staging
 
 STEP_TOKENS = 8192
 """The most that one step takes in. Only a drafter that is behind comes near it."""
-PIECE_TOKENS = 640
-"""What a step takes in at most while the fleet writes less than that in a step."""
+PIECE_TOKENS = 384
+"""What a step takes in while a poll brings at most six times that. No fragment is longer."""
 _SPREAD_STEPS = 6
 _HALF_SPANS, _HALF_WORDS = 2 * MAX_SPANS + 1, 2 * MAX_WORDS
 _NEVER = sys.maxsize

@@ -159,6 +159,18 @@ def test_a_large_store_comes_in_bounded_steps_through_a_bounded_inbox(file_store
     assert all(recites(second, text) for text in texts[::25])
 
 
+def test_a_poll_of_sixteen_replicas_is_spread_over_steps(file_store, replica):
+    with replica(file_store, history_bytes=1 << 20) as first:
+        for text in random_texts(400, 4):
+            respond(first, text)
+    second, taken = replica(file_store), [0]
+    wait_until(lambda: second.history.sharing.inbox.scheduled_tokens == 1600)
+    for _ in range(7):
+        second.sync()
+        taken.append(stat(second, "taken_tokens"))
+    assert (taken[-1], int(torch.tensor(taken).diff().max())) == (1600, 384)
+
+
 def test_an_idle_drafter_takes_many_small_deliveries_in_its_first_step(file_store, replica):
     first, second = replica(file_store), replica(file_store)
     for _ in decode(first, TEXTS[0][:24]):
