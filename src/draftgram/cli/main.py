@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from draftgram import __version__
 from draftgram.kernels.errors import DraftgramError, InputError, allocating, printable
 
 _COMMANDS = ("generate", "replay", "step-times", "corpus", "history", "doctor")
+# A store's URL that is given in the wrong place comes back in the complaint.
+_PASSWORD = re.compile(r"(:/+[^\s:/]*:)\S*(?=@)|([?&]\w*password=)[^\s&]*")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,7 +53,7 @@ def _say(message: object) -> None:
 
 
 def _one_line(message: object) -> str:
-    return " ".join(printable(message).split())
+    return _PASSWORD.sub(r"\1\2***", " ".join(printable(message).split()))
 
 
 def _parser(command: str | None) -> argparse.ArgumentParser:

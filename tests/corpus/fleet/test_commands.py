@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,16 @@ def test_a_command_creates_no_store(store, run, command):
 def test_a_store_that_is_down_is_one_line(server, run):
     server.kill()
     assert run("history", "info", server.url, status=1).count("\n") == 1
+
+
+@pytest.mark.parametrize("command", ["history", "history info store", "corpus info"])
+@pytest.mark.parametrize("url", ["unix://me:s3cret@x@{}/none", "unix://{}/none?password=s3cret"])
+def test_a_misplaced_url_comes_back_without_its_password(command, url, tmp_path, capsys):
+    with suppress(SystemExit):
+        main([*command.split(), url.format(tmp_path)])
+    complaint = capsys.readouterr().err
+    assert "***" in complaint
+    assert "s3cret" not in complaint
 
 
 def test_a_corpus_is_built_from_a_namespace_or_from_all(store, drafter, run, tmp_path):
