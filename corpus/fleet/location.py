@@ -13,6 +13,7 @@ from draftgram.kernels.errors import InputError
 
 _REDIS_SCHEMES = ("redis", "rediss", "unix")
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]*(?=://)|rediss?(?=:)|unix(?=:))", re.IGNORECASE)
+_SERVER_ADDRESS = re.compile(r"[^/]+:[0-9]{2,5}(/[0-9]*)?|[^/]*:[^/]*@.*")
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -55,6 +56,11 @@ def parse_location(store: PathLike) -> Location:
         return _redis_location(scheme[1].lower(), address.strip(), options, retention)
     if not address or "\0" in address:
         raise InputError("a history store's path is empty or holds a null character")
+    if _SERVER_ADDRESS.fullmatch(address):
+        raise InputError(
+            "the history store looks like a server's address: start it with redis://, "
+            "or with ./ if it is a file"
+        )
     if options:
         raise InputError("a history store in a file takes only the options max_tokens and max_age")
     return Location(os.path.abspath(os.path.expanduser(address)), retention)
@@ -100,6 +106,8 @@ def _redis_location(
     name = options.pop("name", Location.name)
     if not re.fullmatch(r"[\w.-]{1,128}", name):
         raise InputError("a history store's name must be 1 to 128 letters, digits, ., _ or -")
+    # An application's own URL may ask for text, but records are bytes.
+    options.pop("decode_responses", None)
     passwords = [unquote(parts.password or ""), parts.password]
     passwords += [value for option, value in options.items() if "password" in option]
     label = f"{scheme}://{host}{parts.path}" + (f"?name={name}" if name != Location.name else "")

@@ -315,6 +315,13 @@ def test_stores_of_one_redis_stay_apart(server, replica):
     assert (stored(server.url), stored(f"{server.url}?name=other")) == ([], [TEXTS[0]])
 
 
+def test_a_url_that_asks_for_decoded_responses_works(server, replica):
+    first, second = (replica(f"{server.url}?decode_responses=True") for _ in range(2))
+    respond(first, TEXTS[0])
+    synchronize(first, second)
+    assert recites(second, TEXTS[0])
+
+
 def test_a_password_opens_the_store_and_appears_nowhere(start_redis, replica, caplog):
     caplog.set_level(logging.DEBUG)
     port = free_port()
@@ -355,6 +362,8 @@ def test_a_password_opens_the_store_and_appears_nowhere(start_redis, replica, ca
         ("redis://127.0.0.1:1?s3cret=1", "has an option that is neither"),
         ("redis://:s3cret@127.0.0.1:1?name=a b", "name must be"),
         ("redis://:s3cret@127.0.0.1:1?max_tokens=0", "max_tokens must be"),
+        ("localhost:6379", "looks like a server's address"),
+        (":s3cret@localhost/0", "looks like a server's address"),
         ("history.db?max_age=1week", "max_age must be"),
         ("history.db?name=a", "takes only the options"),
         ("", "path is empty"),
