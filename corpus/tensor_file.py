@@ -91,11 +91,11 @@ def write_tensors(
     # Widest first, so that every tensor is aligned.
     arrays = dict(sorted(arrays.items(), key=lambda item: -item[1].itemsize))
     fields = {
+        "tokenizer": tokenizer_fingerprint(tokenizer),
         **(metadata or {}),
         "format": f"draftgram-{kind}",
         "version": str(version),
         "vocab_size": str(vocab_size),
-        "tokenizer": tokenizer_fingerprint(tokenizer),
     }
     entries: dict[str, Any] = {"__metadata__": fields}
     end = 0

@@ -38,9 +38,18 @@ def is_index_file(path: PathLike, *, root: PathLike | None = None) -> bool:
 
 
 def save_index(
-    path: PathLike, trie: Trie, vocab_size: int, tokenizer: Any, *, private: bool = False
+    path: PathLike,
+    trie: Trie,
+    vocab_size: int,
+    tokenizer: Any,
+    *,
+    private: bool = False,
+    known_tokenizer: tuple[str, str] | None = None,
 ) -> None:
+    """`known_tokenizer` is the fingerprint and the name of one that is not at hand."""
     metadata = {"tokens": str(trie.tokens), "tokenizer_name": tokenizer_name(tokenizer)}
+    if known_tokenizer:
+        metadata["tokenizer"], metadata["tokenizer_name"] = known_tokenizer
     write_tensors(
         *(path, _KIND, _VERSION, trie._asdict(), vocab_size, tokenizer),
         metadata=metadata,

@@ -68,6 +68,10 @@ def _build(args: argparse.Namespace) -> int:
             for path in args.inputs
             if is_store(path)
         }
+        # A mistyped store is no store, so the other complaints would mislead.
+        for path in args.inputs:
+            if path not in stores:
+                os.stat(path)
         if args.tokenizer is None and args.vocab_size is None and not stores:
             raise InputError("pass --tokenizer, or --vocab-size for files of token ids")
         if chosen_salt(args) is not None and not stores:
@@ -75,6 +79,8 @@ def _build(args: argparse.Namespace) -> int:
         _check_output(args.output)
         tokenizer = load_tokenizer(args.tokenizer)
         vocab_size = _vocab_size(args.vocab_size, tokenizer, list(stores.values()))
+        vocabularies = [store.header().vocabulary for store in stores.values()]
+        known = next(((v.fingerprint, v.name) for v in vocabularies if v.fingerprint), None)
         pieces = text_pieces(_documents(args, tokenizer, stores), vocab_size)
         text = np.concatenate([piece for piece, _ in pieces])
     if sys.stderr.isatty():
@@ -82,7 +88,9 @@ def _build(args: argparse.Namespace) -> int:
     trie = build_trie(text, vocab_size)
     if not trie.tokens:
         raise CorpusError("the input holds no tokens")
-    save_index(args.output, trie, vocab_size, tokenizer, private=bool(stores))
+    save_index(
+        args.output, trie, vocab_size, tokenizer, private=bool(stores), known_tokenizer=known
+    )
     print(f"{printable(args.output)}: {trie.tokens:,} tokens, {trie.nbytes:,} bytes")
     return 0
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
+import draftgram as dg
 from draftgram.cli.main import main
 from draftgram.integrations.metrics import metric_families
 from draftgram.integrations.reports import CorpusReport
-from tests.corpus.fleet.tools import TEXTS, decode, recites, stored, synchronize
+from tests.corpus.fleet.tools import TEXTS, Tokenizer, decode, recites, stored, synchronize
 from tests.corpus.store.tools import wait_until
 from tests.corpus.test_history_save import mode_of
 from tests.drafter.tools import VOCAB, respond, small_drafter
@@ -94,6 +95,21 @@ def test_a_corpus_is_built_from_a_namespace_or_from_all(store, drafter, run, tmp
     build = "corpus", "build", "-o", index, "--vocab-size", 2000
     assert "another vocabulary" in run(*build, store, status=1)
     assert "only a history store" in run(*build, more, "--namespace", "a", status=2)
+
+
+def test_a_corpus_keeps_the_stores_tokenizer(file_store, replica, run, tmp_path):
+    index = tmp_path / "index.safetensors"
+    with replica(file_store, tokenizer=Tokenizer("first")) as drafter:
+        respond(drafter, TEXTS[0])
+    run("corpus", "build", file_store, "-o", index)
+    assert replica(None, tokenizer=Tokenizer("first")).corpora.add("past", index) == 40
+    with pytest.raises(dg.CorpusError, match="another tokenizer"):
+        replica(None, tokenizer=Tokenizer("second")).corpora.add("past", index)
+
+
+def test_a_build_names_a_store_that_is_missing(file_store, run, tmp_path):
+    complaint = run("corpus", "build", file_store, "-o", tmp_path / "index", status=1)
+    assert f"{file_store}: No such file" in complaint
 
 
 def test_metrics_cross_processes_and_combine(file_store, replica):

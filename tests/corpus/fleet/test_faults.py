@@ -22,6 +22,7 @@ from draftgram.integrations.metrics import metric_families
 from draftgram.integrations.reports import CorpusReport
 from tests.corpus.fleet.tools import (
     TEXTS,
+    Tokenizer,
     decode,
     erase,
     opened,
@@ -40,17 +41,6 @@ from tests.redis_server import free_port
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr(exchange, "_RETRY_SECONDS", 0.02)
-
-
-class Tokenizer:
-    def __init__(self, name):
-        self.name_or_path = f"models/{name}"
-
-    def __len__(self):
-        return 10
-
-    def convert_ids_to_tokens(self, ids):
-        return [f"{self.name_or_path}{number}" for number in ids]
 
 
 def execute(path, *statement):

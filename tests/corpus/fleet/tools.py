@@ -13,6 +13,17 @@ TEXTS = [unique_text(400)[start : start + 40] for start in range(0, 400, 40)]
 """No two share a token."""
 
 
+class Tokenizer:
+    def __init__(self, name):
+        self.name_or_path = f"models/{name}"
+
+    def __len__(self):
+        return 10
+
+    def convert_ids_to_tokens(self, ids):
+        return [f"{self.name_or_path}{number}" for number in ids]
+
+
 def opened(store):
     return HistoryStore(parse_location(store))
 
