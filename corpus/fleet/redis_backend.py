@@ -139,6 +139,9 @@ class RedisBackend:
         try:
             yield
         except (redis.RedisError, OSError) as error:
+            if isinstance(error, redis.ReadOnlyError):
+                # After a failover, only a new connection reaches the new primary.
+                self.close()
             # A pipeline puts its command before the cause.
             cause = self._location.redacted(error).rpartition("caused error: ")[2]
             fault = StoreFull if "'maxmemory'" in cause else StoreFault

@@ -93,6 +93,22 @@ def test_drafters_outlive_a_redis_that_is_killed(server, replica, has_snapshot):
     assert stat(second, "taken_tokens") == 160
 
 
+def test_a_drafter_leaves_a_primary_that_has_been_demoted(start_redis, replica):
+    port = free_port()
+    old, new = start_redis(), start_redis("--port", str(port))
+    # As after a failover, the store's name comes to stand for another server.
+    name = old.socket.with_name("primary")
+    name.symlink_to(old.socket)
+    drafter = replica(f"unix://{name}")
+    synchronize(drafter)
+    name.unlink()
+    name.symlink_to(new.socket)
+    old.client().replicaof("127.0.0.1", port)
+    respond(drafter, TEXTS[0])
+    synchronize(drafter)
+    assert stored(new.url) == [TEXTS[0]]
+
+
 def test_a_store_that_is_down_at_the_start_is_joined_later(server, replica, caplog):
     server.kill()
     drafter = replica(server.url, history_bytes=1 << 15)
