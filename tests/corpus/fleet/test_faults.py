@@ -22,6 +22,7 @@ from draftgram.integrations.metrics import metric_families
 from draftgram.integrations.reports import CorpusReport
 from tests.corpus.fleet.tools import (
     TEXTS,
+    Tokenizer,
     decode,
     erase,
     opened,
@@ -40,17 +41,6 @@ from tests.redis_server import free_port
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr(exchange, "_RETRY_SECONDS", 0.02)
-
-
-class Tokenizer:
-    def __init__(self, name):
-        self.name_or_path = f"models/{name}"
-
-    def __len__(self):
-        return 10
-
-    def convert_ids_to_tokens(self, ids):
-        return [f"{self.name_or_path}{number}" for number in ids]
 
 
 def execute(path, *statement):
@@ -101,6 +91,22 @@ def test_drafters_outlive_a_redis_that_is_killed(server, replica, has_snapshot):
     assert all(recites(second, text) for text in TEXTS[:3])
     assert stored(server.url) == [TEXTS[0], TEXTS[2]][not has_snapshot :]
     assert stat(second, "taken_tokens") == 160
+
+
+def test_a_drafter_leaves_a_primary_that_has_been_demoted(start_redis, replica):
+    port = free_port()
+    old, new = start_redis(), start_redis("--port", str(port))
+    # As after a failover, the store's name comes to stand for another server.
+    name = old.socket.with_name("primary")
+    name.symlink_to(old.socket)
+    drafter = replica(f"unix://{name}")
+    synchronize(drafter)
+    name.unlink()
+    name.symlink_to(new.socket)
+    old.client().replicaof("127.0.0.1", port)
+    respond(drafter, TEXTS[0])
+    synchronize(drafter)
+    assert stored(new.url) == [TEXTS[0]]
 
 
 def test_a_store_that_is_down_at_the_start_is_joined_later(server, replica, caplog):
@@ -315,6 +321,13 @@ def test_stores_of_one_redis_stay_apart(server, replica):
     assert (stored(server.url), stored(f"{server.url}?name=other")) == ([], [TEXTS[0]])
 
 
+def test_a_url_that_asks_for_decoded_responses_works(server, replica):
+    first, second = (replica(f"{server.url}?decode_responses=True") for _ in range(2))
+    respond(first, TEXTS[0])
+    synchronize(first, second)
+    assert recites(second, TEXTS[0])
+
+
 def test_a_password_opens_the_store_and_appears_nowhere(start_redis, replica, caplog):
     caplog.set_level(logging.DEBUG)
     port = free_port()
@@ -355,6 +368,8 @@ def test_a_password_opens_the_store_and_appears_nowhere(start_redis, replica, ca
         ("redis://127.0.0.1:1?s3cret=1", "has an option that is neither"),
         ("redis://:s3cret@127.0.0.1:1?name=a b", "name must be"),
         ("redis://:s3cret@127.0.0.1:1?max_tokens=0", "max_tokens must be"),
+        ("localhost:6379", "looks like a server's address"),
+        (":s3cret@localhost/0", "looks like a server's address"),
         ("history.db?max_age=1week", "max_age must be"),
         ("history.db?name=a", "takes only the options"),
         ("", "path is empty"),
