@@ -63,7 +63,7 @@ class TagSchemas:
                 return self._gemma(style).value((root,))
             case str() if notation in MARKUPS:
                 shapes = workspace.resolver.shapes((root,))
-                if workspace.for_calls or any(
+                if any(
                     shape.scalars is None and "object" in shape.wanted_types for shape in shapes
                 ):
                     return self._markup(style, MARKUPS[notation]).arguments(root, pointer)

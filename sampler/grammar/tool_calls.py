@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from typing import Any
+from typing import Any, TypeAlias
 
 import xgrammar
 
@@ -11,6 +12,9 @@ from draftgram.kernels.errors import GrammarError
 from draftgram.sampler.grammar import families
 from draftgram.sampler.grammar.families import HARMONY, Format, parts, sequence, text
 from draftgram.sampler.grammar.formats import wrong
+
+# A tool or its `function`, with its name in errors and its pointer.
+_Holder: TypeAlias = tuple[dict[str, Any], str, str]
 
 # A name is pasted into JSON and XML as it is, so it may hold nothing that they would escape.
 _NAME = re.compile(r"[\w.:/-]+")
@@ -25,11 +29,11 @@ _SCHEMA_FIELDS = (
     "parametersJsonSchema",  # Gemini
     "parameters_json_schema",
 )
-# What those APIs put beside a schema. Any other field of a tool that has none may be meant as one.
+# What APIs put beside a schema. Any other object or list, in a tool without one, may be meant as it.
 _OTHER_FIELDS = {
-    *("type", "function", "name", "title", "description", "strict", "annotations", "icons"),
-    *("outputSchema", "output_schema", "execution", "_meta", "meta", "cache_control"),
-    *("defer_loading", "allowed_callers", "input_examples", "response", "behavior"),
+    *("function", "description", "annotations", "icons", "tags", "examples", "input_examples"),
+    *("outputSchema", "output_schema", "response", "responseJsonSchema", "response_json_schema"),
+    *("returns", "execution", "_meta", "meta", "metadata", "cache_control", "allowed_callers"),
 }
 
 
@@ -123,12 +127,12 @@ class ToolRequest:
             kind = "function"
         if kind != "function" and (self._family != HARMONY or not isinstance(kind, str)):
             raise wrong(f"{field}.type", "'function'", kind)
+        holders = [(tool, field, pointer)]
         if "function" in tool:  # The Responses API has these fields in the tool itself.
             field, pointer, fields = f"{field}.function", f"{pointer}/function", tool["function"]
             if not isinstance(fields, dict):
                 raise wrong(field, "an object", fields)
-            if misplaced := [key for key in _SCHEMA_FIELDS if tool.get(key) is not None]:
-                raise GrammarError(f"tools[{index}].{misplaced[0]} belongs inside {field}")
+            holders.insert(0, (fields, field, pointer))
         name = fields.get("name", None if kind == "function" else kind)
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise wrong(f"{field}.name", "made of letters, digits and _ . : / -", name)
@@ -136,15 +140,13 @@ class ToolRequest:
             raise GrammarError(f"{field}.name is {name!r}, as is an earlier tool's")
         if not isinstance(fields.get("strict"), bool | None):
             raise wrong(f"{field}.strict", "true or false", fields["strict"])
-        key = _schema_field(fields, field, may_have_others=kind != "function")
-        schema = fields.get(key)
-        if schema is None:
-            schema = dict(_NO_PARAMETERS) if kind == "function" else {}
-        if not isinstance(schema, dict):
-            raise wrong(f"{field}.{key}", "a JSON schema object", schema)
+        found = _find_schema(holders)
+        if found is None and kind == "function":
+            _refuse_unknown_schema(holders)
+            found = dict(_NO_PARAMETERS), f"{pointer}/parameters"
+        schema, pointer = found or ({}, f"{pointer}/parameters")
         if schema.keys().isdisjoint(("type", "$ref", "anyOf", "oneOf", "allOf")):
             schema["type"] = "object"
-        pointer += f"/{key}"
         self._parameters[pointer] = schema
         self._strict += [pointer] if fields.get("strict") or tool.get("strict") is True else []
         self._names.append(name)
@@ -184,19 +186,37 @@ class ToolRequest:
         raise wrong("tool_choice", "'auto', 'none', 'required' or one of the tools", choice)
 
 
-def _schema_field(fields: dict[str, Any], field: str, may_have_others: bool) -> str:
-    """The field that holds a tool's schema, if it has one."""
-    given = [key for key, value in fields.items() if value is not None]
-    found = [key for key in given if key in _SCHEMA_FIELDS]
-    if len(found) > 1 and any(fields[key] != fields[found[0]] for key in found):
-        raise GrammarError(f"{field} has different schemas in {' and '.join(found)}")
-    unknown = [key for key in given if key not in _OTHER_FIELDS]
-    if unknown and not found and not may_have_others:
-        raise GrammarError(
-            f"{field}.{unknown[0]} is not a field of a tool, whose schema goes in parameters, "
-            "inputSchema or input_schema"
-        )
-    return found[0] if found else "parameters"
+def _find_schema(holders: list[_Holder]) -> tuple[dict[str, Any], str] | None:
+    """A tool's schema and its pointer. Converters leave several, and the first that says anything
+    counts.
+    """
+    found = None
+    for (fields, field, pointer), key in itertools.product(holders, _SCHEMA_FIELDS):
+        if (schema := fields.get(key)) is None:
+            continue
+        if not isinstance(schema, dict):
+            raise wrong(f"{field}.{key}", "a JSON schema object", schema)
+        if key != "parameters" and isinstance(schema.get("json"), dict):  # Bedrock
+            schema, key = schema["json"], f"{key}/json"
+        if schema:
+            return schema, f"{pointer}/{key}"
+        found = found or (schema, f"{pointer}/{key}")
+    return found
+
+
+def _refuse_unknown_schema(holders: list[_Holder]) -> None:
+    for fields, field, _ in holders:
+        for key, value in fields.items():
+            is_json_text = isinstance(value, str) and value.lstrip().startswith("{")
+            if (
+                key not in _OTHER_FIELDS
+                and value
+                and (isinstance(value, dict | list) or is_json_text)
+            ):
+                raise GrammarError(
+                    f"{field}.{key} is not a field of a tool, whose schema goes in parameters, "
+                    "inputSchema or input_schema"
+                )
 
 
 def _merged(tags: list[Format]) -> list[Format]:

@@ -89,11 +89,25 @@ def test_each_family_may_reason_before_its_call(family):
         {"type": "custom", "name": "weather", "input_schema": CITY},
         {"name": "weather", "parametersJsonSchema": CITY},
         {"type": "function", "function": {"name": "weather", "inputSchema": CITY}},
+        {"name": "weather", "inputSchema": {"json": CITY}},
+        function("weather") | {"parameters": CITY},
+        function("weather", CITY, input_schema=SET) | {"parameters": SET},
+        function("weather", {}, inputSchema=CITY),
     ],
 )
 def test_the_schema_is_read_under_each_of_its_names(tool):
     grammar = compiled(request(tools=[tool], strict=True))
     assert allows(grammar, WEATHER) and not allows(grammar, TIME.replace("time", "weather"))
+
+
+def test_a_tool_without_arguments_may_have_fields_that_cannot_be_a_schema():
+    tool = function("time", version=2, required=[], tags=["clock"], metadata={"owner": "me"})
+    assert allows(compiled(request(tools=[tool], strict=True)), TIME)
+
+
+def test_a_tool_that_takes_no_object_does_not_stop_the_others():
+    tools = [function("f0", CITY), function("f1", {"type": "string"})]
+    assert allows(compiled(request("glm_4_7", tools=tools)), call("glm_4_7", {"city": "Oslo"}))
 
 
 def test_a_pointer_names_the_field_that_was_sent():
@@ -128,8 +142,9 @@ def test_a_strict_tool_is_refused_for_its_own_keywords_only():
         ({"tools": ["f"]}, r"tools\[0\] must be"),
         ({"tools": [{"type": "web_search"}]}, r"tools\[0\].type must be"),
         ({"tools": [{"name": "a", "args_schema": CITY}]}, r"tools\[0\].args_schema is not a field"),
-        ({"tools": [function("a") | {"parameters": CITY}]}, r"tools\[0\].parameters belongs"),
-        ({"tools": [function("a", CITY, inputSchema=SET)]}, "different schemas"),
+        ({"tools": [function("a") | {"schema": CITY}]}, r"tools\[0\].schema is not a field"),
+        ({"tools": [function("a", args=["city"])]}, r"tools\[0\].function.args is not a field"),
+        ({"tools": [function("a", schema='{"type": "object"}')]}, "schema is not a field"),
         ({"tools": [{"type": "custom", "name": "a"}]}, r"tools\[0\].type must be"),
         ({"tools": [function('a"')]}, r"tools\[0\].function.name must be"),
         ({"tools": [function("a"), function("a")]}, r"tools\[1\].function.name is 'a'"),
