@@ -73,7 +73,8 @@ def _harmony(form: Format, must_call: bool, parallel: bool) -> Format:
     if not calls:
         return form
     calls += [
-        tag | {"begin": tag["begin"].replace("<|constrain|>", " <|constrain|>")}
+        tag | {"begin": tag["begin"].replace("<|constrain|>", spelling)}
+        for spelling in (" <|constrain|>", " ")
         for tag in calls
         if "<|constrain|>" in tag["begin"] and " <|constrain|>" not in tag["begin"]
     ]

@@ -1,4 +1,4 @@
-"""Constraints on numbers, as automata over their decimal spelling without an exponent."""
+"""Constraints on numbers, as automata over their decimal spelling."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from fractions import Fraction
 from typing import NamedTuple, cast
 
-from draftgram.sampler.grammar.regular.automaton import NOTHING, Dfa, explore
+from draftgram.sampler.grammar.regular.automaton import NOTHING, Dfa, any_of, explore
 from draftgram.sampler.grammar.regular.patterns import search_language
 
 # A bound is moved inwards until it has at most this many digits on either side of the point.
@@ -46,7 +46,8 @@ def spellings(integers: bool, fractions: bool) -> Dfa:
 
 
 @functools.lru_cache(maxsize=256)
-def within(bound: Bound, integers_only: bool) -> Dfa:
+def within(bound: Bound, integers_only: bool, exponent: int = 0) -> Dfa:
+    """The digits that keep to the bound, if that exponent follows them."""
     # Mirrored, every bound is a lower one.
     limit = exact(bound.value) * bound.side
     if integers_only:
@@ -54,11 +55,30 @@ def within(bound: Bound, integers_only: bool) -> Dfa:
     elif bound.exclusive and abs(limit) < 10**_DIGITS:
         # A parser reads 0.99999999999999999 as 1, so stay a whole float away.
         limit = exact(math.nextafter(float(limit), math.inf))
+    limit /= Fraction(10) ** exponent
     if limit >= 10**_DIGITS:
         return NOTHING
     scaled = max(math.ceil(limit * 10**_DIGITS), 1 - 10 ** (2 * _DIGITS)) * bound.side
     digits = str(abs(scaled)).zfill(_DIGITS + 1)
     return _compare(scaled, digits[:-_DIGITS], digits[-_DIGITS:].rstrip("0"), bound.side)
+
+
+@functools.lru_cache(maxsize=256)
+def scientific(bounds: tuple[Bound, ...]) -> list[tuple[Dfa, Dfa]]:
+    """Numbers such as 2.5e-05 that keep to the bounds, as digits and the exponents for them."""
+    exponents: dict[Dfa, list[str]] = {}
+    for power in range(1 - _DIGITS, _DIGITS - 1):
+        texts = [f"{power:{form}}" for form in ("d", "+d", "02d", "+03d")]
+        for sign in ("", "-"):
+            digits = search_language(rf"^{sign}[1-9](\.\d+)?$")
+            ends = [float(f"{sign}{end}e{power}") for end in (1, 10)]
+            if not all(any(map(bound.admits, ends)) for bound in bounds):
+                continue
+            for bound in bounds:
+                if not all(map(bound.admits, ends)) or bound.value in ends:
+                    digits &= within(bound, False, power)
+            exponents.setdefault(digits, []).extend(texts)
+    return [(digits, any_of(texts)) for digits, texts in exponents.items() if digits]
 
 
 def _compare(limit: int, whole: str, fraction: str, side: int) -> Dfa:

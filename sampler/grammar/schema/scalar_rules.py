@@ -57,7 +57,8 @@ class ScalarRules(ABC):
     def _write_sized_string(self, language: Dfa, low: int, high: int | None) -> int | None:
         """The rule for such strings with their quotes, or None if it would be too large."""
 
-    def number(self, shape: Shape, types: frozenset[str]) -> int:
+    def number(self, shape: Shape, types: frozenset[str], exponents: bool) -> int:
+        """`exponents`: whether a number with bounds may have one, as any other number may."""
         whole = "fraction" not in types
         facts = shape.of(Kind.BOUND) + shape.of(Kind.MULTIPLE, Kind.NO_VALUE_OF)
 
@@ -75,7 +76,14 @@ class ScalarRules(ABC):
         unlimited = numerals.spellings("integer" in types, not whole)
         language = self._narrow(unlimited, facts, allowed, _check_number)
         if language != unlimited or "integer" not in types:
-            return self._numbers.write(language)
+            write = self._numbers.write
+            if not (exponents and types >= NUMBERS and all(f.kind is Kind.BOUND for f in facts)):
+                return write(language)
+            pairs = numerals.scientific(tuple(fact.value for fact in facts))
+            return self._rules.shared(
+                [write(language)],
+                *([write(digits), "[eE]", write(power)] for digits, power in pairs),
+            )
         digits = '("0" | "-"? [1-9] [0-9]*)'
         if not whole:
             digits = '"-"? ("0" | [1-9] [0-9]*) ("." [0-9] [0-9]*)? ([eE] [+\\-]? [0-9] [0-9]*)?'

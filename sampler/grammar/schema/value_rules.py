@@ -41,7 +41,7 @@ class Workspace:
 
     Args:
         longest_token: Of the vocabulary. It bears on the masks' speed, not on the texts allowed.
-        for_calls: Whether the values are tools' arguments, whose keys may come in more orders.
+        for_calls: Whether the values are tools' arguments, which may be written in more ways.
     """
 
     def __init__(self, longest_token: int, *, for_calls: bool = False) -> None:
@@ -133,7 +133,8 @@ class ValueRules(ABC):
         words = [word for word in _WORDS if word[0] in types and shape.admits(word)]
         choices = [way for word in words for way in self._spellings(word, shape)]
         if types & NUMBERS:
-            choices.append(self._framed("integer", self._scalars.number(shape, types)))
+            number = self._scalars.number(shape, types, exponents=self._workspace.for_calls)
+            choices.append(self._framed("integer", number))
         if "string" in types:
             choices.append(self._framed("string", self._scalars.string(shape)))
         for name in ("array", "object"):

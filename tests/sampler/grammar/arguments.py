@@ -7,7 +7,7 @@ import jsonschema
 TEXTS = ["", "a", "ab", "two words", " edge ", "\nedges\n", "two\nlines", 'say "hi"', "it's", "5"]
 TEXTS += ["null", "a\\b", "Renée", "日本 😀", "<b>x</b>", "a <", "</param", "</arg_", '<|"', "]<]m"]
 TEXTS += ["https://example.org/a?b=<c>", "2024-02-29", "lower-case", "12.5", "x" * 40, "<" * 12]
-NUMBERS = [0, 1, -3, 7, 10, 90, 91, 2**63, 2.5, -0.25, 48.8583701]
+NUMBERS = [0, 1, -3, 7, 10, 90, 91, 2**63, 2.5, -0.25, 48.8583701, 1e-05]
 SCALARS = [*TEXTS, *NUMBERS, True, False, None]
 KEYS = ["a", "ab", "count", "counts", "file_path", "Mode", "page-size", "x1", "größe"]
 LEAVES = [

@@ -1,5 +1,6 @@
 """In every family, the masks let valid arguments through and stop the others."""
 
+import itertools
 import os
 import random
 
@@ -122,6 +123,53 @@ def test_what_cannot_be_enforced_is_allowed_and_listed(family):
     assert takes(grammar, call(family, {"x": "aa"}))
     with pytest.raises(dg.GrammarError, match="strict"):
         one_argument(family, twice, strict=True)
+
+
+@pytest.mark.parametrize("family", ["qwen_3", *XML])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "pattern": "^ftp:"}, ["ftp://a/b"], ["a ftp:"]),
+        ({"type": "string", "pattern": r"^\p{Lu}\p{L}*$"}, ["Łoś"], ["łoś"]),
+        ({"type": "string", "pattern": r"^(?!0)\d+$"}, ["10"], ["01"]),
+        ({"type": "array", "minItems": 1}, [[1, "a"]], [[]]),
+        ({"type": "array", "items": {"type": "string", "maxLength": 4}}, [['a\n"b']], [["abcde"]]),
+        ({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}, [2**64 - 1], [2**64]),
+    ],
+)
+def test_markup_enforces_what_json_does(family, schema, good, bad):
+    grammar = one_argument(family, schema)
+    assert not grammar.unenforced or (family == "minimax_m3" and good == [[1, "a"]])
+    assert [x for x in good + bad if takes(grammar, call(family, {"x": x}))] == good
+
+
+@pytest.mark.parametrize("family", CALLS)
+@pytest.mark.parametrize("properties", [{}, {"optional": {"type": "string"}}])
+def test_a_call_may_have_no_arguments(family, properties):
+    grammar = compiled(a.request(family, [{"properties": properties}], **FORCED))
+    assert allows(grammar, call(family, {}))
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"minimum": 0},
+        {"minimum": 1e-05, "maximum": 1},
+        {"exclusiveMinimum": 1e-05, "exclusiveMaximum": 2.5e22},
+        {"minimum": -2.5e-05, "exclusiveMaximum": 0},
+        {"exclusiveMinimum": -100, "maximum": -2.5},
+        {"minimum": 2e-05, "maximum": 3e-05},
+    ],
+)
+def test_a_bounded_argument_may_have_an_exponent(bounds):
+    schema = {"type": "number", **bounds}
+    grammar = one_argument("glm_4_7", schema)
+    digits = ("1", "1.00000000000000000000001", "2.4", "2.5", "2.51", "9.99")
+    for parts in itertools.product(("", "-"), digits, "e", ("-06", "-5", "0", "1", "2", "+22")):
+        number = "".join(parts)
+        is_allowed = takes(grammar, call("glm_4_7", {"x": number}))
+        is_valid = a.is_valid(schema, float(number))
+        assert is_allowed == is_valid or (is_valid and len(number) > 20), number
 
 
 def test_unknown_keys_are_listed_where_the_closing_tag_repeats_them():

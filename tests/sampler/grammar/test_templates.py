@@ -14,7 +14,8 @@ from tests.sampler.grammar.notations import as_json
 from tests.sampler.grammar.tools import allows, compiled
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-# The first pattern that matches a template's name gives its family.
+# The first pattern that matches a template's name gives its family. DeepSeek's remaining templates
+# forget to close a list of one call.
 FAMILIES = {
     "qwen3_coder.*": "qwen_3_coder",
     r"qwen3_[568].*|nemotron_3.*": "qwen_3_5",
@@ -115,10 +116,18 @@ LLAMA_CALL = '{"name": "f1", "parameters": {"on": true}}'
 def test_what_models_write_beyond_their_templates(choice, parallel):
     harmony, llama = (grammar(family, False, choice, parallel) for family in ("harmony", "llama"))
     assert allows(harmony, HARMONY_CALL)
+    assert allows(harmony, HARMONY_CALL.replace("<|constrain|>", ""))
     assert allows(harmony, f"{PREAMBLE}<|start|>assistant{HARMONY_CALL}")
     assert allows(harmony, PREAMBLE) == (choice == "auto")
     assert allows(llama, f"<|python_tag|>{LLAMA_CALL}")
     assert not allows(llama, "<|python_tag|>" + LLAMA_CALL.replace("true", "1"))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "nemotron_3_nano"])
+@pytest.mark.parametrize("value", [True, False, None])
+def test_pythons_words_stand_for_whole_arguments(name, value):
+    text, reasons = output(name, "qwen_3_5", [(1, {"on": value})], content="")
+    assert f"\n{value}\n" in text and allows(grammar("qwen_3_5", reasons), text)
 
 
 @pytest.mark.parametrize("opening", ["", "<think>"])
