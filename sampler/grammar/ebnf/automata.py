@@ -24,6 +24,8 @@ from draftgram.sampler.grammar.vocabulary import Vocabulary
 
 # These keep a grammar that compiles quickly as it is from taking more than a few seconds longer.
 _MAX_RULES, _MAX_WORK, _MAX_FAILURES, _MAX_PASSES = 2000, 300_000, 4, 128
+# Without an automaton, each mask of a hopeless rule would take about as long as this.
+_MAX_WORK_IF_HOPELESS = 1_000_000
 # A state with more characters than this costs a pass over the vocabulary. Others cost a share.
 _FEW_CHARACTERS, _NARROW_STATES_IN_A_PASS = 16, 32
 
@@ -101,14 +103,23 @@ class _Writer:
         return roots
 
     def _automaton(self, regular: Regular, followers: Ranges) -> int:
-        language, rules = expression_language(regular.expression, _MAX_WORK), self.rules
+        def is_hopeless() -> bool:
+            return not followers and any(map(_has_no_one_count, regular.counted))
+
+        try:
+            language = expression_language(regular.expression, _MAX_WORK)
+        except InexpressibleError:
+            if not is_hopeless():
+                raise
+            language = expression_language(regular.expression, _MAX_WORK_IF_HOPELESS)
+        rules = self.rules
         after = rules.shared([character_class(followers)]) if followers else rules.end_of_output
         passes = self._passes + _passes(language)
         if passes <= _MAX_PASSES:
             self._passes = passes
             return AutomatonRules(rules, after=None if followers == ANY else after).write(language)
         # Shared steps mask the longest tokens, so they are for what xgrammar cannot do at all.
-        if followers or not any(map(_has_no_one_count, regular.counted)):
+        if not is_hopeless():
             raise InexpressibleError
         writer = AutomatonRules(rules, after=after, longest_token=self._longest_token)
         writer.check(language)

@@ -106,6 +106,7 @@ def test_automata_give_the_masks_of_the_rules_that_they_replace():
     [
         'root ::= ((word gap)+ ")")+',
         'root ::= (word gap){1,200} ")"',
+        'root ::= (word gap){10,250} ")"',
         'root ::= "<c>"? (word gap)+ ")"',
         'root ::= (word gap)+ ")" | "(" root',
         'root ::= word gap word gap word ")" | "(" root ")"',
