@@ -1,4 +1,4 @@
-"""What grammar masks cost: uploads on a trace with schemas, and late steps beside early ones.
+"""What grammar masks cost: beside xgrammar alone, late in an output, and in uploads on a trace.
 
 python -m perf.benchmarks.grammar_masks [--trace TRACE.jsonl.gz] [--out FILE]
 """
@@ -9,22 +9,50 @@ import argparse
 import gzip
 import itertools
 import json
+import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+import xgrammar
 from transformers import AutoTokenizer
 
 import draftgram as dg
 from draftgram.kernels.runtime.device import resolve_device
 from draftgram.sampler.masks.whole_trees import WholeTrees
-from perf.timer import side_by_side, write_results
+from perf.timer import quantiles, side_by_side, write_results
 
 NODES = 16
 IN_FLIGHT = 8
 LONG_OUTPUT = 4096
+
+# Spaces are optional, so the rules can split a run of letters into words in every way.
+SENTENCES = r"""
+root ::= sentence+
+sentence ::= (word space)+ [.?!] space
+word ::= [A-Za-z]+ ("'" [a-z]+ | "-" [A-Za-z]+)? | [0-9]+
+space ::= [ \n]*
+"""
+PROSE = "The night train wasn't late. It left at 9 with two well-behaved dogs! Who had fed them?"
+EDIT = {"path": "src/main.py", "text": 'def main():\n    print("a < b")\n' * 8, "line": 120}
+EDIT_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "path": {"type": "string"},
+        "text": {"type": "string"},
+        "line": {"type": "integer"},
+    },
+    "required": ["path", "text"],
+}
+CALLS = {
+    "qwen_3": json.dumps({"name": "edit", "arguments": EDIT}),
+    "qwen_3_coder": "<function=edit>\n{}</function>".format(
+        "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in EDIT.items())
+    ),
+}
 
 
 def whole_tree_sampler(*args: Any) -> dg.Sampler:
@@ -155,6 +183,44 @@ def measure_late_steps(
     return times | {"last_over_first": round(times["last"]["p50_us"] / times["first"]["p50_us"], 3)}
 
 
+def mask_times(compiled: xgrammar.CompiledGrammar, tokens: list[int]) -> dict[str, float]:
+    """The CPU time of each mask along the tokens."""
+    matcher, times = xgrammar.GrammarMatcher(compiled), []
+    mask = xgrammar.allocate_token_bitmask(1, compiled.tokenizer_info.vocab_size)
+    for token in tokens:
+        started = time.thread_time()
+        matcher.fill_next_token_bitmask(mask)
+        times.append(time.thread_time() - started)
+        if not matcher.accept_token(token):
+            raise RuntimeError("the grammar refused the script")
+    return quantiles(times) | {"max_us": round(max(times) * 1e6, 2)}
+
+
+def measure_beside_xgrammar(tokenizer: Any) -> dict[str, Any]:
+    alone = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo.from_huggingface(tokenizer))
+    cases = {
+        "sentences": ({"type": "ebnf", "ebnf": SENTENCES}, alone.compile_grammar(SENTENCES), PROSE)
+    }
+    tools = [{"type": "function", "function": {"name": "edit", "parameters": EDIT_SCHEMA}}]
+    for family, call in CALLS.items():
+        tag = xgrammar.get_model_structural_tag(family, tools, "auto", "disabled")
+        spec = {"type": "tools", "family": family, "tools": tools}
+        cases[family] = (
+            spec,
+            alone.compile_structural_tag(tag),
+            f"<tool_call>\n{call}\n</tool_call>",
+        )
+    results = {}
+    with closing(dg.GrammarCompiler(tokenizer, len(tokenizer))) as compiler:
+        for name, (spec, theirs, text) in cases.items():
+            tokens = tokenizer.encode(text, add_special_tokens=False)
+            results[name] = {
+                "draftgram": mask_times(compiler.compile(spec).compiled, tokens),
+                "xgrammar": mask_times(theirs, tokens),
+            }
+    return results
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--trace", type=Path, help="JSON lines with `turns` and a `schema`")
@@ -165,7 +231,10 @@ def main() -> None:
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
     device = resolve_device(options.device)
-    results = {"whole_tree": measure_late_steps(whole_tree_sampler, tokenizer, device)}
+    results = {
+        "beside_xgrammar": measure_beside_xgrammar(tokenizer),
+        "whole_tree": measure_late_steps(whole_tree_sampler, tokenizer, device),
+    }
     if device.type == "cpu":
         results["accepted_path"] = measure_late_steps(dg.Sampler, tokenizer, device)
     if options.trace:
