@@ -95,7 +95,9 @@ class _Parts:
                     value["rules"] = self._token_ids(value.get("rules"), child(pointer, "rules"))
         return value
 
-    def schema(self, fields: dict[str, Any], schema: Any, pointer: str, style: JsonStyle) -> Any:
+    def schema(
+        self, fields: dict[str, Any], schema: Any, pointer: str, style: JsonStyle
+    ) -> dict[str, Any]:
         """`fields` are those of the schema's format, with xgrammar's options for it."""
         notation = fields.get("style", "json")
         if fields.get("type") == "qwen_xml_parameter":

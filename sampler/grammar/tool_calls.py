@@ -29,7 +29,7 @@ _SCHEMA_FIELDS = (
     "parametersJsonSchema",  # Gemini
     "parameters_json_schema",
 )
-# What APIs put beside a schema. Any other object or list, in a tool without one, may be meant as it.
+# What APIs put beside a schema. In a tool without one, any other object or list may be meant as it.
 _OTHER_FIELDS = {
     *("function", "description", "annotations", "icons", "tags", "examples", "input_examples"),
     *("outputSchema", "output_schema", "response", "responseJsonSchema", "response_json_schema"),
@@ -42,9 +42,10 @@ class ToolRequest:
 
     def __init__(self, body: dict[str, Any]) -> None:
         self._body = body
-        self._family = body.get("family")
-        if not isinstance(self._family, str):
-            raise wrong("family", "the name of a model family, such as 'qwen_3'", self._family)
+        family = body.get("family")
+        if not isinstance(family, str):
+            raise wrong("family", "the name of a model family, such as 'qwen_3'", family)
+        self._family = family
         tools = body.get("tools", [])
         if not isinstance(tools, list):
             raise wrong("tools", "a list", tools)
@@ -113,7 +114,7 @@ class ToolRequest:
                 self._family, tools, choice, reasoning, parallel_tool_calls=parallel
             )
         except ValueError as error:
-            field = "family" if str(self._family) in str(error) else "tool_choice"
+            field = "family" if self._family in str(error) else "tool_choice"
             raise GrammarError(f"{field}: {error}") from None
         return tag.format.model_dump(mode="json")
 
@@ -229,7 +230,7 @@ def _merged(tags: list[Format]) -> list[Format]:
             continue
         before, number, after = tag["begin"].split(_MARK)
         if (before, tag["end"]) not in choices:
-            choices[before, tag["end"]] = calls = []
+            calls = choices.setdefault((before, tag["end"]), [])
             merged.append(tag | {"begin": before, "content": {"type": "or", "elements": calls}})
         texts = (text(part) for part in (f"{_MARK}{number}{_MARK}", after) if part)
         choices[before, tag["end"]].append(sequence(*texts, tag["content"]))

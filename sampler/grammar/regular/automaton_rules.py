@@ -127,7 +127,7 @@ class AutomatonRules:
             states[language.free] = self._free
             del moves[language.free]
 
-        def ways(state: int) -> Iterator[list[Symbol]]:
+        def ways(state: int) -> Iterator[Sequence[Symbol]]:
             if language.accepting[state]:
                 # Each byte that a rule reads has a mask, so a long end is shared too.
                 yield [self.close if state in plan or self._is_long_end else self._end]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeAlias
 
 from draftgram.sampler.grammar.regular.automaton import END, Ranges, complement
@@ -20,7 +20,7 @@ _NEEDS_ESCAPE = re.compile(r'[^ -~]|["\\]')
 
 class Rules:
     def __init__(self) -> None:
-        self._alternatives: list[list[list[Symbol]]] = []
+        self._alternatives: list[list[Sequence[Symbol]]] = []
         self._lookaheads: dict[int, int] = {}
         self._shared: dict[Hashable, int] = {}
         self.empty = self.new([])
@@ -28,7 +28,7 @@ class Rules:
         self.end_of_output = self.new([character_class((SURROGATES,))])
         """A lookahead that no text passes."""
 
-    def new(self, *alternatives: list[Symbol], followed_by: int | None = None) -> int:
+    def new(self, *alternatives: Sequence[Symbol], followed_by: int | None = None) -> int:
         """`followed_by` lets xgrammar rule out tokens that run past the rule's end in advance.
 
         If the rule has just one use, in the middle of another, xgrammar also accepts in advance
@@ -40,7 +40,7 @@ class Rules:
             self._lookaheads[rule] = followed_by
         return rule
 
-    def shared(self, *alternatives: list[Symbol], followed_by: int | None = None) -> int:
+    def shared(self, *alternatives: Sequence[Symbol], followed_by: int | None = None) -> int:
         """A finished rule. Equal ones are one rule, whose masks are computed once."""
         key = (*map(tuple, alternatives), followed_by)
         if key not in self._shared:
@@ -130,5 +130,5 @@ def _escaped(code: int) -> str:
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
 
-def _sequence(body: list[Symbol], prefix: str) -> str:
+def _sequence(body: Sequence[Symbol], prefix: str) -> str:
     return " ".join([s if isinstance(s, str) else f"{prefix}{s}" for s in body if s != ""]) or '""'

@@ -85,7 +85,8 @@ class EntryRules:
         top = min(low if high is None else high, size)
         if others_come is not Others.LAST or len(orders[0]) < size:
             # The many rules below then read nothing, so there are no masks to work out for each.
-            comma, close = ([rules.shared([*part, rules.empty])] for part in (comma, close))
+            comma = [rules.shared([*comma, rules.empty])]
+            close = [rules.shared([*close, rules.empty])]
         if low or high is not None:
             others_come = Others.LAST  # Anywhere else they could not be counted.
         # By the entries that are left and the number written, the rule from the next entry on.

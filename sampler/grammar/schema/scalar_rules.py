@@ -16,7 +16,7 @@ from draftgram.sampler.grammar.regular.automaton import (
     of_length,
 )
 from draftgram.sampler.grammar.regular.automaton_rules import AutomatonRules
-from draftgram.sampler.grammar.regular.ebnf import literal
+from draftgram.sampler.grammar.regular.ebnf import Symbol, literal
 from draftgram.sampler.grammar.regular.lengths import without_run
 from draftgram.sampler.grammar.schema import numerals
 from draftgram.sampler.grammar.schema.facts import NUMBERS, Fact, Kind, Scalar
@@ -80,10 +80,8 @@ class ScalarRules(ABC):
             if not (exponents and types >= NUMBERS and all(f.kind is Kind.BOUND for f in facts)):
                 return write(language)
             pairs = numerals.scientific(tuple(fact.value for fact in facts))
-            return self._rules.shared(
-                [write(language)],
-                *([write(digits), "[eE]", write(power)] for digits, power in pairs),
-            )
+            ways: list[list[Symbol]] = [[write(digits), "[eE]", write(p)] for digits, p in pairs]
+            return self._rules.shared([write(language)], *ways)
         digits = '("0" | "-"? [1-9] [0-9]*)'
         if not whole:
             digits = '"-"? ("0" | [1-9] [0-9]*) ("." [0-9] [0-9]*)? ([eE] [+\\-]? [0-9] [0-9]*)?'

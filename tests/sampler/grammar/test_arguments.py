@@ -196,7 +196,7 @@ def test_nullable_adds_null_and_nothing_else(family):
     ],
 )
 def test_arguments_come_in_the_orders_that_models_use(family, keys, good, bad):
-    schema = {"properties": dict.fromkeys(keys, {"type": "integer"}), "required": ["d", "b"]}
+    schema = {"properties": {key: {"type": "integer"} for key in keys}, "required": ["d", "b"]}
     grammar = compiled(a.request(family, [schema], **FORCED))
 
     def text(order):

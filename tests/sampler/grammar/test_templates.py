@@ -91,7 +91,7 @@ def test_a_templates_calls_are_allowed(name, family):
     for tool, schema in enumerate(SCHEMAS):
         arguments = a.a_valid_value(rng, schema)
         if name == "qwen3_coder_v2" and any(isinstance(x, list | dict) for x in arguments.values()):
-            continue  # This withdrawn template writes Python's repr, where its successors have JSON.
+            continue  # It writes Python's repr, where the family's other templates have JSON.
         calls = [(tool, arguments), (1, {"on": rng.choice([True, False, None])})]
         calls = calls[: 1 if family in ("harmony", "llama") else 2]
         for message in ({"content": ""}, {"content": "", **thought}):
