@@ -149,7 +149,7 @@ class ToolRequest:
         if schema.keys().isdisjoint(("type", "$ref", "anyOf", "oneOf", "allOf")):
             schema["type"] = "object"
         self._parameters[pointer] = schema
-        self._strict += [pointer] if fields.get("strict") or tool.get("strict") is True else []
+        self._strict += [pointer] if fields.get("strict") else []
         self._names.append(name)
         short: dict[str, Any] = {
             "name": f"{_MARK}{index}{_MARK}",
