@@ -33,6 +33,10 @@ def check_fleet(engine, expected, folder):
     def stat(server, name):
         return server.metric(f"draftgram_history_store_{name}", engine.metrics_path)[0]
 
+    def arrived(server):
+        """An engine's own warm-up may already have taken some in."""
+        return stat(server, "taken_tokens") + stat(server, "lag_tokens")
+
     def wait_until(holds):
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not holds():
@@ -41,12 +45,10 @@ def check_fleet(engine, expected, folder):
 
     def handed_over(writer, reader, salt):
         """The steps of a story that nobody has told, once it waits in the reader's inbox."""
-        sent = stat(writer, "sent_tokens")
-        arrived = stat(reader, "taken_tokens") + stat(reader, "lag_tokens")
+        sent, before = stat(writer, "sent_tokens"), arrived(reader)
         steps = steps_of(writer, salt)
         wait_until(lambda: stat(writer, "sent_tokens") >= sent + len(expected) - 1)
-        total = arrived + len(expected) - 1
-        wait_until(lambda: stat(reader, "taken_tokens") + stat(reader, "lag_tokens") >= total)
+        wait_until(lambda: arrived(reader) >= before + len(expected) - 1)
         return steps
 
     @contextmanager
@@ -70,7 +72,7 @@ def check_fleet(engine, expected, folder):
 
         with servers("restarted", url) as (one_rank, two_ranks):
             for server, salt in ((one_rank, "b"), (two_ranks, "c")):
-                wait_until(lambda server=server: stat(server, "lag_tokens") > 2 * len(expected))
+                wait_until(lambda server=server: arrived(server) > 2 * len(expected))
                 assert 2 * steps_of(server, salt) <= cold
 
             def story_under(fault, salt):
