@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import xxhash
@@ -22,10 +23,11 @@ from draftgram.corpus.readers.fields import (
     token_ids,
 )
 from draftgram.corpus.readers.messages import Message, is_message, read_messages
-from draftgram.corpus.readers.shapes import Fields, read_record
+from draftgram.corpus.readers.shapes import Fields, has_inner_request, read_record
 from draftgram.corpus.readers.trace_format import Trace
 
 _TEXT_FIELDS = ("text", "content", "messages", "conversations", "documents")
+_CHATS = ("messages", "conversations")
 _ID_FIELDS = ("input_ids", "token_ids", "tokens")
 _REMEMBERED = 1 << 16
 
@@ -78,8 +80,32 @@ class DocumentFinder:
                 # Data sets often hold a record's parts and, as `text`, all of them in one.
                 found = [text, *(p for p in found if not (isinstance(p, str) and p in text))]
             yield from found
-            if not named and isinstance(record.get("documents"), list):
-                yield from self.documents(record["documents"])
+            if not named:
+                yield from self._beside_the_log(record, logged)
+
+    def _beside_the_log(self, record: dict[str, Any], logged: list[Exchange]) -> Iterator[Document]:
+        """A record's own lists count even if its other fields have a log's names."""
+        if isinstance(record.get("documents"), list):
+            yield from self.documents(record["documents"])
+        own = first(record, _TEXT_FIELDS + _ID_FIELDS)
+        if self._prefer_ids or not isinstance(own, list) or own is record.get("documents"):
+            return
+        responses = [response for exchange in logged for response in exchange.responses or ()]
+        if is_id_list(own):
+            # Beside a response they may be its prompt, and beside labels both.
+            ids = [exchange.ids for exchange in logged] + [response.ids for response in responses]
+            is_logged = "labels" in record or own in ids
+        else:
+            is_logged = not has_inner_request(record) and own is first(record, _CHATS)
+        if not is_logged:
+            messages = [m for exchange in logged for m in exchange.messages or ()]
+            messages += [response.message for response in responses if response.message]
+            known = {text for message in messages for text in message.texts()}
+            # A response may have echoed its prompt.
+            known |= {(exchange.text or "") + text for exchange in logged for text in known}
+            with suppress(BadRecord):
+                found = list(self.documents(own))
+                yield from (part for part in found if isinstance(part, list) or part not in known)
 
     def _ids_are_all(self, record: dict[str, Any], logged: list[Exchange]) -> bool:
         """Whether a record's token ids stand for the whole of it, and not just for a prompt."""

@@ -4,32 +4,31 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from decimal import Decimal
+from collections.abc import Iterator
 from itertools import chain
-from typing import Any, NamedTuple
-
-import ijson
+from typing import Any, NamedTuple, NoReturn
 
 from draftgram.corpus.pacing import paced
 from draftgram.corpus.readers.decoding import Line
 from draftgram.kernels.errors import CorpusError
 
 MAX_RECORD_CHARS = 1 << 26
-_MAX_DEPTH = 500
-_SLICE_BYTES = 1 << 12
+_WINDOW_CHARS = 1 << 15
+"""The decoder holds the GIL, so a longer array or object is read member by member."""
 
 # Joined files leave byte-order marks, and DOS its end-of-file mark, between records.
 _PADDING = " \t\n\f\v\xa0\ufeff\x1a"
+_SPACE = re.compile(r"[\s\ufeff\x1a]+")
 # SGLang's request logger puts the time before each record.
 _LOG_TIME = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:[^]]*\] (?=\{)")
-# Python writes these for scores and log-probabilities. The places matched are outside strings.
-_NOT_FINITE = re.compile(r'([^\\]": ?)(?:NaN|-?Infinity)(?=[,}])|(?:NaN|-?Infinity)(?=,?\n)')
-
-# ijson crashes on an integer over Python's limit of 4,300 digits, which two parts may share.
-_TOO_MANY_DIGITS = b"0" * 2000
-_HUGE = re.compile(rb"(?:^|[-,:[\s])" + _TOO_MANY_DIGITS)
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_ID_LIST = re.compile(r'\[\s*(-?[0-9]|"[0-9]{1,19}")')
+_NUMBERS = re.compile(r"(?:-?(?:0|[1-9][0-9]{0,18}),\s*)+")
+# Half a pair, as a cut emoji leaves it. Released versions read it as "?" in such files.
+_CUT_EMOJI = re.compile(r"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
+_CUT_EMOJI_OR_BACKSLASH = re.compile(rf"(\\\\)|{_CUT_EMOJI.pattern}")
+_BROKEN_STRING = "the line ends inside a string, or has a raw tab in one"
+# Python and pandas write NaN for a value that is missing.
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 
 
 class BadJson(CorpusError):
@@ -54,12 +53,14 @@ def json_values(name: str, lines: Iterator[Line]) -> Iterator[Value]:
         try:
             value = json.loads(text.rstrip(_PADDING))
         except (ValueError, RecursionError):
-            yield from _streamed_values(name, chain([(number, text)], lines))
-            continue
+            break
         if isinstance(value, list) and value and not _is_token_id(value[0]):
             yield from (Value(number, element, number) for element in value)
         else:
             yield Value(number, value)
+    else:
+        return
+    yield from paced(_Scanner(name, number, chain([(number, text)], lines)).values())
 
 
 def _is_token_id(value: Any) -> bool:
@@ -69,122 +70,135 @@ def _is_token_id(value: Any) -> bool:
     )
 
 
-def _streamed_values(name: str, lines: Iterable[Line]) -> Iterator[Value]:
-    """Reads what is no whole value on one short line, up to a line that ends outside all values."""
-    parser, assembler = _Parser(), _Assembler()
-    # The end of the file comes as line 0.
-    for number, text in chain(lines, [(0, "")]):
-        assembler.add_text(number, text)
-        for events in paced(parser.events(text if number else None)):
-            yield from assembler.add_events(events)
-        if cause := assembler.fault() or parser.fault:
-            start = assembler.record_line or assembler.line
-            where = f" on line {number}" if number > start else ""
-            raise BadJson(f"{name}, line {start}: {cause}{where}")
-        if not assembler.depth and text.endswith("\n"):
-            return
+class _Scanner:
+    """Reads values that are not each on one short line, through a window on the text."""
 
+    def __init__(self, name: str, line: int, parts: Iterator[Line]) -> None:
+        self._name = name
+        self._slices = (
+            text[start : start + _WINDOW_CHARS]
+            for _, text in parts
+            for start in range(0, len(text), _WINDOW_CHARS)
+        )
+        self._text, self._at = "", 0
+        self._line = self._record_line = line
+        self._record_chars = 0
 
-class _Parser:
-    """ijson, fed in slices, because it holds the GIL for each."""
+    def values(self) -> Iterator[Value]:
+        while char := self._peek():
+            self._record_line = opened = self._line
+            if stamp := _LOG_TIME.match(self._text, self._at):
+                self._move_to(stamp.end())
+            elif char == "[" and not _ID_LIST.match(self._text, self._at):
+                for _ in self._members("]"):
+                    yield Value(self._line, self._record(), opened)
+                    self._record_line = opened
+            else:
+                yield Value(opened, self._record())
 
-    def __init__(self) -> None:
-        self.fault: str | None = None
-        self._events = ijson.sendable_list()
-        self._parser = ijson.basic_parse_coro(self._events, multiple_values=True)
-
-    def events(self, text: str | None) -> Iterator[list[tuple[str, Any]]]:
-        """Those that `text` completes, slice by slice, up to any fault. None ends the input."""
+    def _record(self) -> Any:
+        self._record_line, self._record_chars = self._line, 0
         try:
-            if text is None:
-                self._parser.close()
-            data, start, size = _for_ijson(text or ""), 0, _SLICE_BYTES
-            while start < len(data):
-                self._parser.send(data[start : start + size])
-                # A string that spans slices is scanned again with each, so they grow.
-                start, size = start + size, _SLICE_BYTES if self._events else 4 * size
-                yield self._events
-                self._events.clear()
-        except (ijson.JSONError, UnicodeError, OverflowError) as error:
-            self.fault = _cause(error)
-        if self._events:
-            yield self._events
+            return self._value()
+        except RecursionError:
+            self._fail("the record is nested too deeply")
 
+    def _value(self) -> Any:
+        char = self._peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+                break
+            except json.JSONDecodeError as error:
+                if char == "[":
+                    return self._array()
+                if char == "{":
+                    return {self._key(): self._value() for _ in paced(self._members("}"))}
+                # A string may go on beyond the window, which may also end inside an escape.
+                stop = len(self._text) if error.msg.startswith("Unterminated") else error.pos
+                is_cut = stop + len(r"\ud83d\ude00") > len(self._text)
+                if not (is_cut and self._widen(2 * (len(self._text) - self._at))):
+                    self._move_to(stop)
+                    self._fail_here("a value", in_string=char == '"')
+            except ValueError:
+                self._fail("a number has too many digits")
+        text = self._text[self._at : end]
+        self._move_to(end)
+        if _CUT_EMOJI.search(text):
+            return _DECODER.decode(_CUT_EMOJI_OR_BACKSLASH.sub(lambda found: found[1] or "?", text))
+        return value
 
-def _for_ijson(text: str) -> bytes:
-    if "NaN" in text or "Infinity" in text:
-        text = _NOT_FINITE.sub(r"\1null", text)
-    data = text.rstrip("\x1a").encode()
-    if len(data) < len(_TOO_MANY_DIGITS):
-        return data
-    if _TOO_MANY_DIGITS in (digits := data.translate(_DIGITS_TO_ZERO)) and _HUGE.search(digits):
-        raise OverflowError
-    return data
+    def _array(self) -> list[Any]:
+        values: list[Any] = []
+        for _ in paced(self._members("]")):
+            # Token ids are most of what is long. The last of a run goes the usual way.
+            if run := _NUMBERS.match(self._text, self._at, self._at + _WINDOW_CHARS):
+                numbers = run[0].split(",")[:-2]
+                values += map(int, numbers)
+                self._move_to(self._at + sum(map(len, numbers)) + len(numbers))
+            values.append(self._value())
+        return values
 
+    def _members(self, closing: str) -> Iterator[None]:
+        """Stops before each member of an array or object. A comma may follow the last."""
+        self._at += 1
+        while self._peek() != closing:
+            yield
+            if (char := self._peek()) not in (",", closing):
+                self._fail_here(f"',' or '{closing}'")
+            self._at += char == ","
+        self._at += 1
 
-class _Assembler:
-    """Builds values from the parser's events."""
+    def _key(self) -> Any:
+        if self._peek() != '"':
+            self._fail_here("a key in double quotes")
+        key = self._value()
+        if self._peek() != ":":
+            self._fail_here("':'")
+        self._at += 1
+        return key
 
-    def __init__(self) -> None:
-        self.depth = 0
-        self.line = 0
-        self.record_line = 0
-        self._array_line = 0
-        self._chars = 0
-        self._builder = ijson.ObjectBuilder()
-        self._just_opened = False
+    def _peek(self) -> str:
+        """Moves to the next character that is no space, and returns it: "" at the end."""
+        while True:
+            if len(self._text) - self._at < _WINDOW_CHARS // 2:
+                self._widen(_WINDOW_CHARS)
+            if not (space := _SPACE.match(self._text, self._at)):
+                return self._text[self._at : self._at + 1]
+            self._move_to(space.end())
 
-    def add_text(self, number: int, text: str) -> None:
-        self.line = number or self.line
-        self._chars += len(text)
+    def _move_to(self, end: int) -> None:
+        self._line += self._text.count("\n", self._at, end)
+        self._record_chars += end - self._at
+        self._at = end
 
-    def add_events(self, events: list[tuple[str, Any]]) -> Iterator[Value]:
-        """Yields the values that these events complete."""
-        for event, value in events:
-            # Most events are keys, texts and token ids inside a record, and end nothing.
-            if self.record_line and type(value) in (int, str):
-                self._builder.event(event, value)
-            elif whole := self._add_event(event, value):
-                yield whole
+    def _widen(self, chars: int) -> bool:
+        """Says whether there was more text."""
+        size = kept = len(self._text) - self._at
+        if self._record_chars + kept > MAX_RECORD_CHARS + 2 * _WINDOW_CHARS:
+            self._fail(f"the record is longer than {MAX_RECORD_CHARS:,} characters")
+        more = []
+        for text in self._slices:
+            more.append(text)
+            if (size := size + len(text)) > min(chars, MAX_RECORD_CHARS):
+                break
+        if more:
+            self._text, self._at = "".join([self._text[self._at :], *more]), 0
+        return bool(more)
 
-    def _add_event(self, event: str, value: Any) -> Value | None:
-        value = float(value) if type(value) is Decimal else value
-        if self._just_opened and _is_token_id(value):
-            self.record_line, self._array_line = self._array_line, 0
-            self._builder.event("start_array", None)
-        self._just_opened = event == "start_array" and not self.depth
-        self.depth += event.startswith("start") - event.startswith("end")
-        if self._just_opened or (self._array_line and not self.depth):
-            self._array_line = self.line if self._just_opened else 0
-            return None
-        self.record_line = self.record_line or self.line
-        self._builder.event(event, value)
-        if self.depth > bool(self._array_line):
-            return None
-        whole = Value(self.record_line, self._builder.value, self._array_line)
-        self._builder, self.record_line, self._chars = ijson.ObjectBuilder(), 0, 0
-        return whole
+    def _fail_here(self, expected: str, *, in_string: bool = False) -> NoReturn:
+        found = self._text[self._at : self._at + 1]
+        if not found:
+            cause = "the file ends inside a record or an array"
+        elif in_string:
+            cause = _BROKEN_STRING if found < " " else "a bad escape in a string"
+        else:
+            what = {"#": "a comment", "/": "a comment", ",": "a stray comma"}.get(
+                found, repr(found)
+            )
+            cause = f"{what} where JSON would expect {expected}"
+        where = f" on line {self._line}" if self._line > self._record_line else ""
+        self._fail(f"not valid JSON: {cause}{where}")
 
-    def fault(self) -> str | None:
-        if self._chars > MAX_RECORD_CHARS:
-            return f"the record is longer than {MAX_RECORD_CHARS:,} characters"
-        return "the record is nested too deeply" if self.depth > _MAX_DEPTH else None
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, UnicodeError):
-        return "the text holds half a surrogate pair"
-    if isinstance(error, OverflowError):
-        return "a number has too many digits"
-    message = error.args[0]
-    message = message.decode(errors="replace") if isinstance(message, bytes) else message
-    cause = message.partition("\n")[0].split("error: ")[-1].rstrip(".")
-    plainer = {
-        "premature EOF": "the file ends inside a record or an array",
-        "invalid character inside string": "the line ends inside a string, or has a raw tab in one",
-        "unallowed token at this point in JSON text": "a stray comma or bracket",
-        "invalid object key (must be a string)": "a stray comma, or a key without quotes",
-        "probable comment found in input text, comments are not enabled": "a comment",
-        "invalid char in json text": "a comment, a wrong quote or other stray text",
-    }
-    return f"not valid JSON: {plainer.get(cause, cause)}"
+    def _fail(self, cause: str) -> NoReturn:
+        raise BadJson(f"{self._name}, line {self._record_line}: {cause}") from None

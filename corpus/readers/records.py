@@ -137,10 +137,18 @@ class Reader(Generic[_T]):
                 if started or not in_folder or isinstance(error, NeedsOption):
                     raise
                 self._skip(error)
+            except MemoryError:
+                raise CorpusError(f"{name}: a record does not fit in memory") from None
 
     def notes(self) -> list[str]:
         """What has been skipped, or may have been misread."""
-        notes = self._strays[:_MAX_WARNINGS]
+        notes = []
+        if ignored := self._selection.ignored:
+            notes.append(
+                f".gitignore left out {ignored:,} file(s) or folder(s) "
+                "(`gitignore=False`, `--no-gitignore`)"
+            )
+        notes += self._strays[:_MAX_WARNINGS]
         if len(self._strays) > _MAX_WARNINGS:
             notes.append(f"skipped {len(self._strays) - _MAX_WARNINGS:,} more files")
         if self._binary:
@@ -155,10 +163,7 @@ class Reader(Generic[_T]):
 
     def why_empty(self) -> str:
         """The end of a message that says that nothing was found."""
-        notes = self.notes()[:3]
-        if ignored := self._selection.ignored:
-            notes.append(f".gitignore left out {ignored:,} (`gitignore=False`, `--no-gitignore`)")
-        return "".join(f"; {note}" for note in notes)
+        return "".join(f"; {note}" for note in self.notes()[:4])
 
     def _skip(self, error: CorpusError, started: bool = False) -> None:
         self._strays.append(f"skipped {'the rest of ' * started}{error}")

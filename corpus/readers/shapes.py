@@ -105,6 +105,10 @@ def as_pair(request: dict[str, Any], outcome: Any) -> dict[str, Any] | None:
     return {"request": request, "response": outcome} if is_own else None
 
 
+def has_inner_request(record: dict[str, Any]) -> bool:
+    return _request_of(record) is not record
+
+
 def is_empty_chat(record: Any) -> bool:
     """ShareGPT's dumps hold conversations without a message."""
     chats = ("messages", "conversations", "conversation")

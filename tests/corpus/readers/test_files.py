@@ -5,8 +5,10 @@ import itertools
 import json
 import lzma
 import os
+import random
 import tarfile
 import threading
+from unittest.mock import Mock
 
 import pytest
 from backports import zstd
@@ -16,6 +18,7 @@ from hypothesis import strategies as st
 import draftgram as dg
 from draftgram.corpus import paths
 from draftgram.corpus.readers import json_values, tokenizing, unpacking
+from draftgram.corpus.readers.decoding import text_lines
 from draftgram.corpus.readers.files import tokenize_documents
 from tests.corpus.file_tools import ByteTokenizer, jsonl, read_texts, write
 
@@ -150,11 +153,79 @@ def test_values_may_straddle_the_parts_of_a_long_line(texts, as_array, escaped, 
     assert values == list(enumerate(records, 1))
 
 
+@pytest.mark.parametrize("indent", [None, 1])
+def test_long_records_read_as_python_reads_them(indent):
+    rng = random.Random(0)
+    text = "".join(rng.choices('a\\"\n😀é', k=200_000))
+    records = [
+        {
+            "text": text,
+            "ids": list(range(10**6, 10**6 + 40_000)),
+            "more": {text: [{}, [], -1.5e-9]},
+        },
+        *({"text": text[:size]} for size in rng.choices(range(20_000), k=60)),
+    ]
+    stream = io.BufferedReader(io.BytesIO(json.dumps(records, indent=indent).encode()))
+    values = json_values.json_values("", text_lines("", stream, None))
+    assert [value.value for value in values] == records
+
+
+@pytest.mark.parametrize("name", ["a.json", "no-suffix"])
+@pytest.mark.parametrize(
+    ("saved", "texts"),
+    [
+        ('[{"text": "a"},\n{"text": "b"},\n]', ["a", "b"]),
+        (
+            '[{"text": "a", "p": [-Infinity, NaN]},\n{"text": "NaN,", "p": Infinity }]',
+            ["a", "NaN,"],
+        ),
+        ('[{"text": "a", "cut": "\\ude00"},\n"b\\ud83d", "\\\\ud83d"]', ["a", "b?", "\\ud83d"]),
+    ],
+    ids=["trailing comma", "not finite", "half a pair"],
+)
+def test_arrays_are_read_as_people_save_them(tmp_path, name, saved, texts):
+    assert read_texts(write(tmp_path / name, saved)) == texts
+
+
+def test_a_record_has_a_limit_and_a_file_has_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_values, "MAX_RECORD_CHARS", 100_000)
+    texts = ["a" * 90_000] * 5
+    assert read_texts(write(tmp_path / "a.json", json.dumps(texts, indent=1))) == texts
+    for record in ({"documents": texts}, ["".join(texts)]):
+        with pytest.raises(dg.CorpusError, match="longer than 100,000"):
+            read_texts(write(tmp_path / "a.json", json.dumps(record, indent=1)))
+
+
+def test_running_out_of_memory_names_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_values, "_is_token_id", Mock(side_effect=MemoryError))
+    with pytest.raises(dg.CorpusError, match=r"a\.jsonl: a record does not fit in memory"):
+        read_texts(write(tmp_path / "a.jsonl", '["a"]'))
+
+
+CHAT = [{"role": "user", "content": "u"}, {"role": "assistant", "content": "a"}]
+
+
+@pytest.mark.parametrize(
+    ("record", "texts"),
+    [
+        ({"messages": CHAT, "params": {"prompt": "v2"}}, ["v2", "u", "a"]),
+        ({"messages": CHAT, "request": {"messages": CHAT}}, ["u", "a"]),
+        ({"content": ["one", "two"], "question": "Q"}, ["Q", "one", "two"]),
+        ({"tokens": [65, 66], "question": "Q", "answer": "A"}, ["Q", "A", "AB"]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*no response")
+def test_a_field_with_a_logs_name_hides_no_document(tmp_path, record, texts):
+    assert read_texts(write(tmp_path / "a.jsonl", jsonl(record))) == texts
+
+
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
         (b"# a comment", "not valid JSON: a comment"),
-        (b"[[4,5],]", "a stray comma"),
+        (b"[[4,5],,]", "a stray comma"),
+        (b'{"text": "\\x41"}', "a bad escape"),
+        (b"{text: 1}", "a key in double quotes"),
         (b'["1", "22"]', "without quotes"),
         (b'{"prompt": "a", "output_ids": ["1", "22"]}', "output_ids must hold integers"),
         (b'"cut off', "the line ends inside a string"),

@@ -27,11 +27,13 @@ def tree(tmp_path):
 
 def test_the_gitignore_files_inside_a_folder_hold(tree):
     kept = ["a.py", "keep.log", "src/build/e.py", "src/g.log", "src/h.md", "z.gen"]
-    assert read_texts(tree) == read_texts("tree", root=tree.parent) == kept
+    with pytest.warns(UserWarning, match=r"\.gitignore left out 6 .*--no-gitignore"):
+        assert read_texts(tree) == read_texts("tree", root=tree.parent) == kept
     assert read_texts(tree, gitignore=False) == NAMES
     assert read_texts(tree / "secrets.txt") == ["secrets.txt"]
 
 
+@pytest.mark.filterwarnings("ignore:.gitignore left out")
 def test_patterns_narrow_the_choice(tree):
     assert read_texts(tree, include=["*.py", "*.md"]) == ["a.py", "src/build/e.py", "src/h.md"]
     assert read_texts(tree, include="src/", exclude=["build", "*.log"]) == ["src/h.md"]
