@@ -28,7 +28,7 @@ class Grammar:
     control_tokens: frozenset[int] = frozenset()
     vocabulary: Vocabulary | None = field(default=None, repr=False)
     may_grow_slow: bool = field(default=True, repr=False)
-    """False if all its rules are of our making, and so never ambiguous about a string."""
+    """False if all its rules are of our making, so never ambiguous, and force no long text."""
 
     @cached_property
     def token_bytes(self) -> Sequence[bytes]:

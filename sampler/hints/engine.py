@@ -34,7 +34,7 @@ class EngineGrammar(ABC):
     """
 
     stop_ids: frozenset[int] = frozenset()
-    is_foreign = True
+    may_run_on = True
 
     def __init__(self, grammar: Any, length: int, row: torch.Tensor) -> None:
         self.grammar, self.length, self.row = grammar, length, row

@@ -20,7 +20,7 @@ class Lookahead(Protocol):
 
     length: int
     stop_ids: frozenset[int]
-    is_foreign: bool
+    may_run_on: bool
 
     def mask(self, path: Path, scratch: Scratch) -> bytes: ...
 
@@ -44,7 +44,7 @@ def first_forced_token(
 def _without_choice(grammar: Lookahead, path: Path, spelling: Spelling, scratch: Scratch) -> Path:
     """The tokens of a whole walk that met no choice, or else none."""
     walked: Path = ()
-    while grammar.is_foreign and len(walked) < _LONGEST_WALK:
+    while grammar.may_run_on and len(walked) < _LONGEST_WALK:
         if (token := spelling.only_way(grammar.mask(path + walked, scratch))) is None:
             return ()
         walked += (token,)

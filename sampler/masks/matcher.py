@@ -63,8 +63,8 @@ class Matcher:
 
         self._inner: Any = xgrammar.GrammarMatcher(grammar.compiled)
         self.stop_ids = frozenset(stop_ids)
-        self.is_foreign = grammar.may_grow_slow
-        """Someone else wrote its rules, so the text that they force may have no end."""
+        self.may_run_on = grammar.may_grow_slow
+        """The text that it forces may be very long, or have no end."""
         # xgrammar can be given other stop ids, but then still allows them as text. So it keeps
         # the tokenizer's, and `_move_stops` moves their bits to the request's.
         self._own_stops = tuple(own_stops)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import re
 import threading
 import weakref
 from collections import deque
@@ -19,6 +20,9 @@ from draftgram.sampler.grammar.formats import GrammarSpec
 from draftgram.sampler.grammar.vocabulary import Vocabulary, read_vocabulary
 from draftgram.sampler.grammar.workers.builder import Builder
 from draftgram.sampler.grammar.workers.client import Worker, WorkerLostError
+
+# It can force a text so long that asking for it takes seconds.
+_LARGE_LEAST_COUNT = re.compile(r"\{\d{3,}[,}]")
 
 GrammarFuture: TypeAlias = "Future[Grammar | None]"
 
@@ -159,11 +163,12 @@ class CompileQueue:
                 else:
                     worker.close()
         compiled = builder.build(translation)
-        _, unenforced, control_tokens = translation
+        ebnf, unenforced, control_tokens = translation
         is_ours = spec.kind in ("json_schema", "choice") or (
             spec.kind == "regex" and not unenforced
         )
-        return Grammar(compiled, unenforced, control_tokens, vocabulary, may_grow_slow=not is_ours)
+        may_grow_slow = not is_ours or _LARGE_LEAST_COUNT.search(ebnf) is not None
+        return Grammar(compiled, unenforced, control_tokens, vocabulary, may_grow_slow)
 
     def _take_worker(self) -> Worker:
         with self._lock:

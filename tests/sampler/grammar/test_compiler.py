@@ -270,3 +270,10 @@ def test_a_server_compiles_after_its_main_thread_has_returned():
     command = [sys.executable, "-c", LATE_SCRIPT]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["False", "True"], done.stderr
+
+
+def test_a_schema_that_may_force_a_very_long_text_counts_as_slow():
+    with closing(GrammarCompiler(BYTES, len(PIECES))) as compiler:
+        for bounds, is_slow in (({"minItems": 3_000_000}, True), ({"maxItems": 5000}, False)):
+            schema = {"type": "array", "items": {"const": 1}} | bounds
+            assert compiler.compile(schema_spec(schema)).may_grow_slow == is_slow
