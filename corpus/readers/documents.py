@@ -22,7 +22,7 @@ from draftgram.corpus.readers.fields import (
     kind,
     token_ids,
 )
-from draftgram.corpus.readers.messages import Message, is_message, read_messages
+from draftgram.corpus.readers.messages import Message, is_message, is_message_list, read_messages
 from draftgram.corpus.readers.shapes import Fields, has_inner_request, read_record
 from draftgram.corpus.readers.trace_format import Trace
 
@@ -87,24 +87,25 @@ class DocumentFinder:
         """A record's own lists count even if its other fields have a log's names."""
         if isinstance(record.get("documents"), list):
             yield from self.documents(record["documents"])
-        own = first(record, _TEXT_FIELDS + _ID_FIELDS)
-        if self._prefer_ids or not isinstance(own, list) or own is record.get("documents"):
+        keys = [key for key in _TEXT_FIELDS + _ID_FIELDS if isinstance(record.get(key), str | list)]
+        own = record[keys[0]] if keys and keys[0] != "documents" else None
+        if self._prefer_ids or not isinstance(own, list):
             return
         responses = [response for exchange in logged for response in exchange.responses or ()]
-        if is_id_list(own):
+        if keys[0] in _ID_FIELDS:
             # Beside a response they may be its prompt, and beside labels both.
             ids = [exchange.ids for exchange in logged] + [response.ids for response in responses]
             is_logged = "labels" in record or own in ids
         else:
-            is_logged = not has_inner_request(record) and own is first(record, _CHATS)
+            is_logged = keys[0] in _CHATS and is_message_list(own) and not has_inner_request(record)
         if not is_logged:
             messages = [m for exchange in logged for m in exchange.messages or ()]
             messages += [response.message for response in responses if response.message]
-            known = {text for message in messages for text in message.texts()}
+            texts = {"", *(text for message in messages for text in message.texts())}
             # A response may have echoed its prompt.
-            known |= {(exchange.text or "") + text for exchange in logged for text in known}
+            known = texts | {(exchange.text or "") + text for exchange in logged for text in texts}
             with suppress(BadRecord):
-                found = list(self.documents(own))
+                found = list(self._plain_documents({keys[0]: own}))
                 yield from (part for part in found if isinstance(part, list) or part not in known)
 
     def _ids_are_all(self, record: dict[str, Any], logged: list[Exchange]) -> bool:

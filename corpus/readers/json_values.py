@@ -108,7 +108,8 @@ class _Scanner:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
-                break
+                if end < len(self._text) or not self._widen(2 * (end - self._at)):
+                    break
             except json.JSONDecodeError as error:
                 if char == "[":
                     return self._array()
@@ -171,6 +172,9 @@ class _Scanner:
         self._line += self._text.count("\n", self._at, end)
         self._record_chars += end - self._at
         self._at = end
+        # The decoder's errors count the lines from the window's start.
+        if end > 8 * _WINDOW_CHARS:
+            self._text, self._at = self._text[end:], 0
 
     def _widen(self, chars: int) -> bool:
         """Says whether there was more text."""

@@ -52,9 +52,26 @@ def as_templates_write(family: str, form: Format, must_call: bool, parallel: boo
                 elif part == text("\n\n"):
                     part["value"] = ""  # Nemotron has fewer after its reasoning.
             return _between_line_breaks(form, must_call, parallel)
+        case "minimax":
+            _loosen_minimax(form)
         case "glm_4_7":
             return _between_line_breaks(form, must_call, parallel)
     return form
+
+
+def _loosen_minimax(form: Format) -> None:
+    """xgrammar's format fixes every line break, and closes reasoning that may never have begun."""
+    for part in list(parts(form)):
+        value, looser = part.get("value", ""), None
+        if value == "\n</think>\n\n":
+            looser = optional(sequence(_LINE_BREAKS, text("</think>"), _LINE_BREAKS))
+        elif value == "\n\n":
+            looser = _LINE_BREAKS
+        elif value.startswith("\n<minimax:"):
+            looser = sequence(optional(text("\n")), text(value[1:]))
+        if looser:
+            part.clear()
+            part.update(looser)
 
 
 def _between_line_breaks(form: Format, must_call: bool, parallel: bool) -> Format:

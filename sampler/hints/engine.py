@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -38,6 +39,7 @@ class EngineGrammar(ABC):
 
     def __init__(self, grammar: Any, length: int, row: torch.Tensor) -> None:
         self.grammar, self.length, self.row = grammar, length, row
+        self._has_moved = self._is_lost = False
         self._ahead: Path = ()
         self._masks: dict[Path, bytes] = {}
         self._bits = row.numpy()[0].data.cast("B")
@@ -79,14 +81,35 @@ class EngineGrammar(ABC):
 
     def _seek(self, path: Path) -> bool:
         """Moves to the end of the path, and says whether the grammar goes on after it."""
-        while self._ahead != path[: len(self._ahead)]:
-            self.grammar.rollback(1)
+        if path and not self._has_moved:
+            self.grammar, self._has_moved = _safe_to_move(self.grammar), True
+        while not self._is_lost and self._ahead != path[: len(self._ahead)]:
+            try:
+                self.grammar.rollback(1)
+            except ValueError:
+                self._is_lost = True
             self._ahead = self._ahead[:-1]
+        if self._is_lost:
+            return False
         for token in path[len(self._ahead) :]:
             if self.grammar.is_terminated() or not self.accept(token):
                 return False
             self._ahead += (token,)
         return not self.grammar.is_terminated()
+
+
+def _safe_to_move(wrapper: Any) -> Any:
+    """Copies llguidance's matchers. Some cannot roll back, and an attempt ends them."""
+    inner = getattr(wrapper, "grammar", None)
+    if not hasattr(wrapper, "ll_matcher") and not hasattr(inner, "ll_matcher"):
+        return wrapper
+    twin = copy.copy(wrapper)
+    vars(twin).update({k: list(v) for k, v in vars(wrapper).items() if isinstance(v, list)})
+    if inner is None:
+        twin.ll_matcher = wrapper.ll_matcher.deep_copy()
+    else:
+        twin.grammar = _safe_to_move(inner)
+    return twin
 
 
 def make_scout(tokenizer: Any, vocab_size: int) -> Scout:

@@ -31,21 +31,30 @@ class Lookahead(Protocol):
 
 def forced_text(grammar: Lookahead, path: Path, spelling: Spelling, scratch: Scratch) -> str:
     walked = _without_choice(grammar, path, spelling, scratch)
-    return spelling.text(walked) if walked else grammar.forced_text(path)
+    return grammar.forced_text(path) if walked is None else spelling.text(walked)
 
 
 def first_forced_token(
     grammar: Lookahead, path: Path, spelling: Spelling, scratch: Scratch
 ) -> Sequence[int]:
     """By the grammar's own split of the text. Empty if none is forced."""
-    return (_without_choice(grammar, path, spelling, scratch) or grammar.forced_tokens(path))[:1]
+    walked = _without_choice(grammar, path, spelling, scratch)
+    return (grammar.forced_tokens(path) if walked is None else walked)[:1]
 
 
-def _without_choice(grammar: Lookahead, path: Path, spelling: Spelling, scratch: Scratch) -> Path:
-    """The tokens of a whole walk that met no choice, or else none."""
+def _without_choice(
+    grammar: Lookahead, path: Path, spelling: Spelling, scratch: Scratch
+) -> Path | None:
+    """The tokens of a walk that met neither a choice nor the grammar's end, or else None."""
+    if not grammar.may_run_on:
+        return None
     walked: Path = ()
-    while grammar.may_run_on and len(walked) < _LONGEST_WALK:
-        if (token := spelling.only_way(grammar.mask(path + walked, scratch))) is None:
-            return ()
+    # No token is allowed before a byte that the vocabulary lacks, but the forced text goes on.
+    while len(walked) < _LONGEST_WALK and (
+        (mask := grammar.mask(path + walked, scratch)) != scratch.nothing
+    ):
+        token = spelling.only_way(mask)
+        if token is None or token in grammar.stop_ids:
+            return None
         walked += (token,)
     return walked

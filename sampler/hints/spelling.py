@@ -65,18 +65,19 @@ class Spelling:
         return text.partition("\ufffd")[0]
 
     def _only_way(self, mask: bytes) -> int | None:
-        """The longest token that a mask allows, unless its tokens show that there is a choice."""
+        """The longest token that a mask allows, unless it shows a choice or an end."""
         if self._codec is None or not mask or self.is_free_text(mask):
             return None
-        longest, way = "", None
-        for token in np.flatnonzero(
-            np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
-        ):
-            text = self.text([int(token)])
+        bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+        tokens, longest, way = np.flatnonzero(bits).tolist(), "", None
+        if self.control_tokens.issuperset(tokens):
+            return None
+        for token in tokens:
+            text = self.text([token])
             if not longest.startswith(text) and not text.startswith(longest):
                 return None
             if len(text) >= len(longest):
-                longest, way = text, int(token)
+                longest, way = text, token
         return way
 
     def _run(self, text: str) -> Run:

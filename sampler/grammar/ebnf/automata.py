@@ -25,7 +25,7 @@ from draftgram.sampler.grammar.vocabulary import Vocabulary
 # These keep a grammar that compiles quickly as it is from taking more than a few seconds longer.
 _MAX_RULES, _MAX_WORK, _MAX_FAILURES, _MAX_PASSES = 2000, 300_000, 4, 128
 # Without an automaton, each mask of a hopeless rule would take about as long as this.
-_MAX_WORK_IF_HOPELESS = 1_000_000
+_MAX_WORK_IF_HOPELESS, _MAX_PASSES_IF_HOPELESS = 1_000_000, 1500
 # A state with more characters than this costs a pass over the vocabulary. Others cost a share.
 _FEW_CHARACTERS, _NARROW_STATES_IN_A_PASS = 16, 32
 
@@ -119,7 +119,7 @@ class _Writer:
             self._passes = passes
             return AutomatonRules(rules, after=None if followers == ANY else after).write(language)
         # Shared steps mask the longest tokens, so they are for what xgrammar cannot do at all.
-        if not is_hopeless():
+        if passes > _MAX_PASSES_IF_HOPELESS or not is_hopeless():
             raise InexpressibleError
         writer = AutomatonRules(rules, after=after, longest_token=self._longest_token)
         writer.check(language)

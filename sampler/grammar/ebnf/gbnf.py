@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 
 from draftgram.kernels.errors import GrammarError
 from draftgram.sampler.grammar.ebnf.syntax import CLASS, STRING
@@ -40,6 +41,8 @@ def from_gbnf(text: str, vocabulary: Vocabulary) -> str:
             continue
         if previous in ("head", "open", "|") and (kind == "head" or piece in ("|", ")")):
             _fill_alternative(pieces)
+        if piece[0] in '"[':
+            piece = re.sub(r"\\x([0-9a-fA-F]+)|\\.", _within_unicode, piece)
         match kind:
             case "head":
                 piece = renamed(symbol["defined"]) + piece[len(symbol["defined"]) :]
@@ -65,6 +68,12 @@ def from_gbnf(text: str, vocabulary: Vocabulary) -> str:
     if previous in ("head", "|"):
         _fill_alternative(pieces)
     return "".join(pieces)
+
+
+def _within_unicode(escape: re.Match[str]) -> str:
+    """xgrammar reads every digit after \\x, and llama.cpp only two."""
+    digits = escape[1] or "0"
+    return escape[0] if int(digits, 16) <= sys.maxunicode else rf"\u00{digits}"
 
 
 def _fill_alternative(pieces: list[str]) -> None:

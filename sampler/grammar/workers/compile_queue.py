@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
 import re
 import threading
@@ -21,8 +22,9 @@ from draftgram.sampler.grammar.vocabulary import Vocabulary, read_vocabulary
 from draftgram.sampler.grammar.workers.builder import Builder
 from draftgram.sampler.grammar.workers.client import Worker, WorkerLostError
 
-# It can force a text so long that asking for it takes seconds.
-_LARGE_LEAST_COUNT = re.compile(r"\{\d{3,}[,}]")
+_LEAST_COUNT = re.compile(r"\{([1-9]\d{0,9})[,}]")
+# Counts, which may be nested, can force a text so long that asking for it takes seconds.
+_MOST_REPEATS = 1000
 
 GrammarFuture: TypeAlias = "Future[Grammar | None]"
 
@@ -167,7 +169,8 @@ class CompileQueue:
         is_ours = spec.kind in ("json_schema", "choice") or (
             spec.kind == "regex" and not unenforced
         )
-        may_grow_slow = not is_ours or _LARGE_LEAST_COUNT.search(ebnf) is not None
+        repeats = math.prod(map(int, _LEAST_COUNT.findall(ebnf)))
+        may_grow_slow = not is_ours or repeats > _MOST_REPEATS
         return Grammar(compiled, unenforced, control_tokens, vocabulary, may_grow_slow)
 
     def _take_worker(self) -> Worker:

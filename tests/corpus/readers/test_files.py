@@ -212,6 +212,11 @@ CHAT = [{"role": "user", "content": "u"}, {"role": "assistant", "content": "a"}]
         ({"messages": CHAT, "request": {"messages": CHAT}}, ["u", "a"]),
         ({"content": ["one", "two"], "question": "Q"}, ["Q", "one", "two"]),
         ({"tokens": [65, 66], "question": "Q", "answer": "A"}, ["Q", "A", "AB"]),
+        ({"messages": ["m", "n"], "question": "Q", "answer": "A"}, ["Q", "A", "m", "n"]),
+        ({"text": 3, "content": ["x"], "question": "Q"}, ["Q", "x"]),
+        ({"messages": CHAT, "params": {"prompt": "u"}}, ["u", "a"]),
+        ({"tokens": ["Q", "!"], "question": "Q!", "answer": "A"}, ["Q!", "A"]),
+        ({"input_ids": [[65], [66]], "output_ids": [[67], [68]]}, ["A", "C", "B", "D"]),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*no response")

@@ -190,6 +190,17 @@ def test_forced_text_is_drafted_and_the_grammar_left_as_it_was(backend, tokenize
     assert worker.staged_tree_parts[1].tolist()[WIDTH:] == tokens
 
 
+def test_a_grammar_that_cannot_roll_back_is_left_as_it_was(tokenizer):
+    from sglang.srt.constrained.llguidance_backend import GuidanceBackend
+
+    rules = 'start: "hello there" x "b"\nx[stop="."]: /[a-z ]*/'
+    grammar = GuidanceBackend(tokenizer, n_vocab=VOCAB).dispatch_ebnf(rules)
+    grammar.accept_token(first := tokenizer.encode("hello")[0])
+    mask = next_mask(grammar)
+    drafted(make_worker(tokenizer), [make_request(1, TEXT, [first], grammar=grammar)])
+    assert not grammar.ll_matcher.is_error() and torch.equal(next_mask(grammar), mask)
+
+
 @pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
 def test_hints_change_no_mask_on_a_walk_through_split_characters(backend, tokenizer):
     fields = {"名前🦊": {"enum": ["狐です", "狐でした"]}, "é": {"type": "boolean"}}

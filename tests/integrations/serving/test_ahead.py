@@ -200,6 +200,7 @@ def test_a_grammar_that_fails_costs_only_its_own_hints(scout, after, caplog, met
     [
         ('root ::= "go " root', "go go go"),
         ('root ::= "é€🦉" root ")"', "é€🦉"),
+        ('root ::= "no such byte\\u0004" root', "no such byte"),
         ('root ::= "x=" ones\nones ::= "1"{3000000}', "x=11"),
     ],
 )

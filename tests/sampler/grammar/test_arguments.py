@@ -219,3 +219,18 @@ def test_tools_share_their_rules():
     schema = {"properties": {"path": {"type": "string"}, "limit": {"type": "integer"}}}
     one, many = (compiled(a.request("qwen_3", [schema] * count)).compiled for count in (1, 40))
     assert many.memory_size_bytes < 4 * one.memory_size_bytes
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize(
+    ("reasoning", "before"),
+    [
+        *((False, before) for before in ("", "\n", "\n</think>\n\n\n", "\n</think>" + "\n" * 5)),
+        *((True, "hm\n</think>" + "\n" * breaks) for breaks in (1, 2, 3)),
+    ],
+)
+def test_minimax_calls_after_any_usual_line_breaks(choice, reasoning, before):
+    grammar = compiled(a.request("minimax", [{}], tool_choice=choice, reasoning=reasoning))
+    call = '<minimax:tool_call>\n<invoke name="f0">\n</invoke>\n</minimax:tool_call>'
+    assert allows(grammar, before + call)
+    assert not allows(grammar, before + call.replace("f0", "g0"))

@@ -272,8 +272,17 @@ def test_a_server_compiles_after_its_main_thread_has_returned():
     assert done.stdout.split() == ["False", "True"], done.stderr
 
 
-def test_a_schema_that_may_force_a_very_long_text_counts_as_slow():
+@pytest.mark.parametrize(
+    ("bounds", "depth", "is_slow"),
+    [
+        ({"minItems": 3_000_000}, 1, True),
+        ({"minItems": 60}, 4, True),
+        ({"maxItems": 5000}, 2, False),
+    ],
+)
+def test_a_schema_that_may_force_a_very_long_text_counts_as_slow(bounds, depth, is_slow):
+    schema = {"const": 1}
+    for _ in range(depth):
+        schema = {"type": "array", "items": schema} | bounds
     with closing(GrammarCompiler(BYTES, len(PIECES))) as compiler:
-        for bounds, is_slow in (({"minItems": 3_000_000}, True), ({"maxItems": 5000}, False)):
-            schema = {"type": "array", "items": {"const": 1}} | bounds
-            assert compiler.compile(schema_spec(schema)).may_grow_slow == is_slow
+        assert compiler.compile(schema_spec(schema)).may_grow_slow == is_slow

@@ -33,6 +33,7 @@ def ebnf(text):
         ('root ::= true 1st\ntrue ::= "t"\n1st ::= "1"', ["t1"], ["t"]),
         (r'root ::= "\[\\]\]"', [r"[\]]"], ["[]]"]),
         ('root ::= "x" ("a" | "b"){2}+ "c"{,2}?', ["xab", "xabbacc"], ["xaba", "xabccc"]),
+        (r'root ::= "\x20face" "\x4e2d" "\\x20face"', [r" face中\x20face"], [" faceN2d"]),
         ("root ::= <[97]> !<[97]>", ["ab"], ["aa", "bb"]),
         (r'root ::= ([\^a] "-"?)+', ["^-a"], ["b"]),
         (r'root ::= ([\^]+ "-")+', ["^^-"], ["a-"]),
@@ -126,3 +127,8 @@ def test_words_with_optional_spaces_have_one_parse(root):
 def test_rules_with_attributes_are_left_alone():
     text = 'root ::= (x " "?)+\nx[lazy] ::= [ab]* "b"'
     assert with_automata(text, SMALL, is_whole=True) == text
+
+
+def test_counts_within_counts_get_no_automaton_that_would_outlast_the_deadline():
+    text = 'root ::= s{1,5}\ns ::= (w " "?){1,40} [.,] " "?\nw ::= [a-zA-Z]{1,20}'
+    assert with_automata(text, SMALL, is_whole=True).count("\n") < 1500

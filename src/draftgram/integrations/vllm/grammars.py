@@ -5,7 +5,6 @@ So all ranks get the same hints in the same step, and vLLM's masks alone decide 
 
 from __future__ import annotations
 
-import copy
 import functools
 import time
 from dataclasses import dataclass
@@ -28,13 +27,6 @@ class HintedGrammarOutput(GrammarOutput):  # type: ignore[misc]
 
 
 class _Grammar(EngineGrammar):
-    def __init__(self, grammar: Any, length: int, row: torch.Tensor) -> None:
-        if hasattr(grammar, "ll_matcher"):
-            # Some of llguidance's grammars cannot roll back, and an attempt ends them.
-            grammar = copy.copy(grammar)
-            grammar.ll_matcher = grammar.ll_matcher.deep_copy()
-        super().__init__(grammar, length, row)
-
     def accept(self, token: int) -> bool:
         return bool(self.grammar.accept_tokens("draftgram", [token]))
 
