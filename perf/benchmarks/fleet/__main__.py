@@ -23,7 +23,7 @@ def _measure(part: str, traces: Any, options: argparse.Namespace) -> Any:
     if part == "steps":
         return {
             f"{device}, {replicas} other replicas": steps.measure(
-                device, BACKENDS[-1], replicas, 1.5, 12
+                device, BACKENDS[-1], replicas, 0.7, 80
             )
             for device in ("idle-gpu", "cpu")
             for replicas in (0, 16)

@@ -115,9 +115,12 @@ def _turn(drafter: Any, sampler: Any, seconds: float) -> dict[str, float]:
         "other_threads_cores": (time.process_time() - time.thread_time() - others) / elapsed,
     }
     if inbox:
+        idle = samples[:, 3] == 0
         for name in ("taken_tokens", "dropped_incoming_tokens"):
             row[f"{name}_a_second"] = (after[name] - before[name]) / elapsed
         row["launches_a_step"] = np.count_nonzero(samples[:, 3]) / steps
+        # Neighbouring steps share the machine's load, so this is steadier than the ratios.
+        row["over_idle_steps_us"] = 1e6 * (samples[:, 1].mean() - samples[idle, 1].mean())
         row["tokens_a_step_p99"] = np.percentile(samples[:, 3], 99)
         row["lag_seconds"] = after["lag_seconds"]
     return row
