@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from draftgram.corpus.names import name_hash
 from draftgram.corpus.paths import PathLike
@@ -168,10 +168,15 @@ class History:
         saved = read_tensors(path, "history", _FILE_VERSION, self._vocab_size, self._tokenizer)
         if fault := _file_fault(saved.tensors, self._vocab_size):
             raise CorpusError(f"{path} is damaged: {fault}")
-        tokens, offsets = saved.tensors["tokens"], saved.tensors["offsets"].numpy()
+        tokens = saved.tensors["tokens"]
+        self.remember(tokens, saved.tensors["offsets"].numpy(), saved.tensors["namespaces"].numpy())
+        return len(tokens)
+
+    def remember(self, tokens: torch.Tensor, offsets: NDArray[np.int64], salts: ArrayLike) -> None:
+        """For `load` and replays: adds whole responses, laid out as in `Responses`, unchecked."""
         spans = np.zeros(len(offsets) - 1, SPAN)
         spans["text"], spans["count"] = offsets[:-1], np.diff(offsets)
-        spans["salt"] = saved.tensors["namespaces"].numpy()
+        spans["salt"] = np.asarray(salts, np.int64)
         spans["serial"] = self.take_serials(len(spans))
         words = torch.from_numpy(spans.view(np.int32).reshape(len(spans), SPAN.itemsize // 4))
         with self._rewriting():
@@ -179,7 +184,6 @@ class History:
                 start, count = int(self.logged), int(spans["count"][spans["salt"] != 0].sum())
                 self._loaded += [range(start, start + count)] if count else []
             remember(self.sets, self.log_fields(), tokens.to(self._device), words.to(self._device))
-        return len(tokens)
 
     def generated(self, start: int, limit: int) -> tuple[NDArray[np.int64], int, int]:
         """For a store's thread: up to `limit` of the log's entries from `start` on, without files'.

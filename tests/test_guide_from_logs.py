@@ -47,7 +47,7 @@ def test_the_commands_lead_from_logs_to_metrics(tmp_path, monkeypatch, capsys, t
         out = capsys.readouterr().out
         if arguments[0] == "replay":
             gains.append(float(out.split()[0]))
-            assert "Speed-up of decoding on vllm" in out
+            assert "steadily loaded vllm server" in out
     without_corpus, with_corpus = gains
     assert with_corpus > 2 * without_corpus
     assert imread("gains.png").std() > 0

@@ -1,17 +1,26 @@
-"""The speed-up that `draftgram replay` predicts, beside the one that `Generator` then measures.
+"""The speed-up that `draftgram replay` predicts, beside the one that `Generator` measures.
 
-The model's answers are logged, its step times are measured, and the command sees only those two
-files. Both speed-ups are of decoding: the time of the prompts' passes is taken off.
+Both are for a batch that is kept full, and leave out the prompts' passes. Generators with and
+without drafts take turns, step by step. The command sees only the model's step times, and the
+tokens that were timed.
 """
 
 from __future__ import annotations
 
 import argparse
+import calendar
 import contextlib
+import inspect
 import io
+import ipaddress
 import json
+import shutil
+import statistics
 import tempfile
-from functools import partial
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +29,68 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import draftgram as dg
 from draftgram.cli.main import main as draftgram
-from draftgram.integrations.transformers import Generator
+from draftgram.integrations.transformers import Generator, Update
 from draftgram.integrations.transformers.step_times import measure_step_times
 from draftgram.kernels.runtime.device import resolve_device
 from draftgram.replay.step_times import StepTimes
-from perf.benchmarks.prompts import CODE_EDITS, FREE_FORM, WAITING
-from perf.timer import seconds, write_results
+from perf.benchmarks.prompts import FREE_FORM
+from perf.timer import write_results
 from perf.workloads import TOKENIZER
 
-_MORE_EDITS = [p for p in WAITING if p.startswith(("Change", "Rewrite", "Rename", "Add the"))]
-WORKLOADS = {"code edits": [*CODE_EDITS, *_MORE_EDITS], "free-form": FREE_FORM}
+_TASKS = "Write a short story about", "Explain the history of", "Give me some advice on"
+_TOPICS = "sailing", "bread", "chess", "bees", "old maps", "night trains", "glass", "mountains"
 
 
-def predict(
-    name: str, prompts: list[list[int]], answers: list[Any], times: Any, batch: int
-) -> float:
-    """The prompt's pass gives the first token, so that is logged as part of the prompt."""
+def _code_edits() -> Iterator[str]:
+    """Over short functions of Python's standard library."""
+    for module in (statistics, calendar, ipaddress, shutil):
+        for name, function in inspect.getmembers(module, inspect.isfunction):
+            if function.__module__ == module.__name__:
+                code = inspect.getsource(function)
+                if 300 < len(code) < 700:
+                    task = f"Rename the function {name} to renamed, and repeat the rest unchanged."
+                    yield f"{task}\n\n```python\n{code}```"
+
+
+def workloads() -> dict[str, list[str]]:
+    tasks = [f"{task} {topic}." for topic, task in product(_TOPICS, _TASKS)]
+    return {"code edits": list(_code_edits()), "free-form": [*FREE_FORM, *tasks]}
+
+
+@dataclass
+class Run:
+    """It ends when its last prompt starts, since the batch drains from there."""
+
+    updates: Iterator[Update]
+    prompts: int
+    answers: dict[int, list[int]] = field(default_factory=dict)
+    seconds: float = 0.0
+    tokens: int = 0
+
+    @property
+    def is_over(self) -> bool:
+        return len(self.answers) == self.prompts
+
+    def advance(self) -> None:
+        started = time.perf_counter()
+        update = next(self.updates)
+        # A request's first update comes from its prompt's pass.
+        if update.index in self.answers:
+            self.seconds += time.perf_counter() - started
+            self.tokens += len(update.tokens)
+        self.answers.setdefault(update.index, []).extend(update.tokens)
+
+
+def take_turns(runs: list[Run]) -> None:
+    while waiting := [run for run in runs if not run.is_over]:
+        min(waiting, key=lambda run: (len(run.answers), run.tokens)).advance()
+
+
+def predict(name: str, prompts: list[list[int]], run: Run, times: Any, batch: int) -> float:
     records = [
-        {"prompt_token_ids": [*prompt, answer.tokens[0]], "output_ids": answer.tokens[1:]}
-        for prompt, answer in zip(prompts, answers, strict=True)
+        {"prompt_token_ids": [*prompts[index], tokens[0]], "output_ids": tokens[1:]}
+        for index, tokens in run.answers.items()
+        if tokens[1:]
     ]
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as out:
         log, times_file = Path(folder, "log.jsonl"), Path(folder, "times.json")
@@ -48,18 +100,6 @@ def predict(
         if draftgram(["replay", str(log), "--tokenizer", name, "--json", *options]):
             raise SystemExit("the replay failed")
     return json.loads(out.getvalue())["estimates"][0]["speed_up"]
-
-
-def decode(generator: Generator, prompts: list[list[int]], tokens: int, draft: bool) -> Any:
-    """Returns the seconds of decoding, and the answers."""
-    runs: list[Any] = []
-
-    def run(max_tokens: int) -> None:
-        params = dg.SamplingParams(temperature=0, max_tokens=max_tokens)
-        runs.append(generator.generate(prompts, params, draft=draft))
-
-    with generator:
-        return seconds(partial(run, tokens)) - seconds(partial(run, 1)), runs[0]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -74,31 +114,34 @@ def main(arguments: list[str] | None = None) -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     model.to(resolve_device(args.device))
-    times = measure_step_times(model, sorted({1, *args.batches}), context=160, rounds=3)
+    times = measure_step_times(model, sorted({1, *args.batches}), context=160, rounds=9)
+    params = dg.SamplingParams(temperature=0, max_tokens=args.max_tokens)
     results = {}
-    for batch in args.batches:
-        for workload, texts in WORKLOADS.items():
-            chats = [[{"role": "user", "content": text}] for text in texts[: max(batch, 3)]]
-            prompts = tokenizer.apply_chat_template(
-                chats, add_generation_prompt=True, return_dict=False
-            )
-            # A fresh Generator would spend part of so short a run on learning its costs.
-            curve = StepTimes(times).curve(batch)
-            make = partial(Generator, model, tokenizer, max_batch=batch, cost=curve)
-            plain, answers = decode(make(), prompts, args.max_tokens, draft=False)
-            row = {
-                "predicted": predict(args.model, prompts, answers, times, batch),
-                "measured": plain / decode(make(), prompts, args.max_tokens, draft=True)[0],
-                # A log cannot show what recycling gains.
-                "without recycling": plain
-                / decode(make(recycle=0), prompts, args.max_tokens, draft=True)[0],
-            }
-            results[f"{workload}, batch {batch}"] = {key: round(x, 3) for key, x in row.items()}
-            print(
-                f"{workload:12} batch {batch}",
-                *(f"{k} {x:.2f}" for k, x in row.items()),
-                flush=True,
-            )
+    for batch, (workload, texts) in product(args.batches, workloads().items()):
+        chats = [[{"role": "user", "content": text}] for text in texts[: 2 * batch + 5]]
+        if len(chats) <= 2 * batch:
+            parser.error(f"{workload} has too few prompts to keep a batch of {batch} full")
+        prompts = tokenizer.apply_chat_template(
+            chats, add_generation_prompt=True, return_dict=False
+        )
+        # A fresh Generator would spend part of so short a run on learning its costs.
+        shared = {"max_batch": batch, "cost": StepTimes(times).curve(batch)}
+        with contextlib.ExitStack() as stack:
+            runs = []
+            # A log cannot show what recycling gains.
+            for draft, options in ((False, {}), (True, {}), (True, {"recycle": 0})):
+                generator = stack.enter_context(Generator(model, tokenizer, **shared, **options))
+                updates = generator.stream(prompts, params, draft=draft)
+                runs.append(Run(stack.enter_context(contextlib.closing(updates)), len(prompts)))
+            take_turns(runs)
+        plain, drafted, unrecycled = (run.tokens / run.seconds for run in runs)
+        row = {
+            "predicted": predict(args.model, prompts, runs[1], times, batch),
+            "measured": drafted / plain,
+            "without recycling": unrecycled / plain,
+        }
+        results[f"{workload}, batch {batch}"] = {key: round(x, 3) for key, x in row.items()}
+        print(f"{workload:12} batch {batch}", *(f"{k} {x:.2f}" for k, x in row.items()), flush=True)
     if args.out:
         write_results(args.out, {"model": args.model, "step_times": times, "speed_ups": results})
 

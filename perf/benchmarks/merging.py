@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 import draftgram as dg
+from draftgram.replay.estimate import merged_tokens_per_step
 from draftgram.replay.players import DrafterPlayer, drafts_of
 from draftgram.replay.run import Admission, Draft, Replay, Tokens
 from perf.timer import write_results
@@ -119,6 +120,11 @@ def measure(traces: Workloads, workload: str, listed: Sequence[Any]) -> dict[str
                 player = DrafterPlayer(drafter, other=other)
                 replay = Replay(player, played, 1).run()
             results[f"{shape}, {case}"] = replay.tokens_per_step
+            if case == "alone" and chain:
+                # What `draftgram replay --draft-acceptance` makes of the two drafters' own figures.
+                results[f"{shape}, estimated"] = merged_tokens_per_step(
+                    replay.outcomes, _NEURAL_STEPS, results["neural"]
+                )
             if case == "merged":
                 results[f"{shape}, predicted / real"] = player.predicted_tokens / replay.tokens
     return results

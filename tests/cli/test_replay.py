@@ -1,7 +1,7 @@
 """`draftgram replay`, on traces so small that the protocol gives their counts by hand."""
 
-import functools
 import json
+import statistics
 import sys
 from pathlib import Path
 
@@ -12,51 +12,18 @@ from matplotlib.image import imread
 
 import draftgram as dg
 from draftgram.cli import replay
-from draftgram.cli.inputs import load_tokenizer
-from draftgram.cli.main import main
 from draftgram.replay.players import PromptLookup
-from draftgram.replay.step_times import StepTimes
-from tests.conftest import MODEL
+from tests.cli.replaying import COLOURS, COUNTING, conversation, quick_start, report, run
 from tests.integrations.transformers.models import tiny_model
 
-# Twelve tokens each, all different.
-COUNTING = " one two three four five six seven eight nine ten eleven twelve"
-COLOURS = " red green blue black white pink brown grey purple orange yellow gold"
+__all__ = ["quick_start", "report"]
+
 SCHEMA = {
     "type": "object",
     "properties": {"favourite_mountain_range": {"enum": ["Southern Alps of New Zealand"]}},
     "required": ["favourite_mountain_range"],
 }
 ANSWER = json.dumps({"favourite_mountain_range": "Southern Alps of New Zealand"})
-
-
-@pytest.fixture(autouse=True)
-def quick_start(tmp_path, monkeypatch, tokenizer):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        replay, "load_tokenizer", lambda name: tokenizer if name == MODEL else load_tokenizer(name)
-    )
-    monkeypatch.setattr(replay, "Drafter", functools.partial(dg.Drafter, history_bytes=1 << 20))
-
-
-def conversation(*texts, **fields):
-    turns = zip(texts[::2], texts[1::2], strict=True)
-    return {"turns": [{"prompt": prompt, "response": reply} for prompt, reply in turns], **fields}
-
-
-def run(records, options=""):
-    lines = [record if isinstance(record, str) else json.dumps(record) for record in records]
-    Path("trace.jsonl").write_text("".join(line + "\n" for line in lines))
-    return main(["replay", "trace.jsonl", "--tokenizer", MODEL, "--device=cpu", *options.split()])
-
-
-@pytest.fixture
-def report(capsys):
-    def read(records, options=""):
-        assert run(records, f"--json {options}") == 0
-        return json.loads(capsys.readouterr().out)
-
-    return read
 
 
 def counts(report):
@@ -155,11 +122,24 @@ def test_a_request_goes_on_without_a_grammar_that_fails_it(report):
 def test_the_report_in_words_and_the_plot(capsys):
     trace = [conversation(2 * COUNTING, COUNTING)]
     assert run(trace, "--chain --nodes 4 --plot gains.png") == 0
-    headline, totals, source = capsys.readouterr().out.splitlines()
+    headline, totals, source, prompts, time = capsys.readouterr().out.splitlines()
     assert headline.startswith("4.000 tokens per step (predicted: ")
     assert totals == "1 requests, 12 tokens, 3 steps"
     assert source.split()[:4] == ["context", "9", "of", "9"]
+    assert prompts.startswith("24 prompt tokens")
+    assert time.startswith("drafting took ")
     assert imread("gains.png").std() > 0
+
+
+def test_a_cold_start_shows_along_the_log(report):
+    result = report([conversation(f"{n}", COUNTING + COLOURS) for n in range(8)], "--batch 1")
+    parts = result["along_the_log"]
+    assert [part["until_token"] for part in parts] == list(range(24, 193, 24))
+    assert parts[0]["tokens_per_step"] == 1
+    assert result["warm_tokens_per_step"] == pytest.approx(
+        statistics.harmonic_mean(part["tokens_per_step"] for part in parts[4:])
+    )
+    assert result["warm_tokens_per_step"] > 1.5 * result["tokens_per_step"]
 
 
 @pytest.mark.parametrize(
@@ -188,7 +168,14 @@ def test_a_bad_trace_is_named_with_its_line(capsys, line, cause):
         ("--batch 0", "--batch must be"),
         ("--concurrency 0", "--concurrency must be"),
         ("--draft-steps 0", "--draft-steps must be"),
-        ("--step-times t.json --engine vllm --draft-model m", "do not go together"),
+        ("--draft-acceptance 0.5 --draft-model m", "do not go together"),
+        ("--draft-acceptance 0.5", "needs --step-times"),
+        ("--draft-acceptance 0.5 --step-times t --engine transformers", "vllm or sglang"),
+        ("--draft-acceptance 0.5 0.6 --step-times t --engine vllm", "above the one before it"),
+        ("--draft-acceptance 80 --step-times t --engine vllm", "from 1 down to 0"),
+        ("--draft-acceptance nan --step-times t --engine vllm", "from 1 down to 0"),
+        ("--draft-seconds 0.001 --step-times t --engine vllm", "--draft-model or"),
+        ("--draft-seconds inf --draft-model m --step-times t --engine vllm", "0 or more"),
         ("--concurrency 4", "needs --step-times"),
         ("--step-times times.json", "needs an --engine"),
         ("--budget 17", "--budget must be from 1 to --nodes (16)"),
@@ -233,82 +220,11 @@ def test_a_corpus_that_holds_the_responses_is_warned_of(capsys):
         assert ("holds 1 of 2 sampled responses" in err) == bool(held)
 
 
-def write_times(seconds_by_tokens):
-    times = {"tokens": list(seconds_by_tokens), "seconds": list(seconds_by_tokens.values())}
-    Path("times.json").write_text(json.dumps(times))
-
-
-@pytest.mark.parametrize(
-    ("engine", "flag"),
-    [("vllm", '"num_speculative_tokens": 3'), ("sglang", "--speculative-num-draft-tokens 4")],
-)
-def test_drafts_pay_only_while_a_step_has_room_for_them(report, engine, flag):
-    # Four tokens cost what one does. From there, each costs as much as the first four.
-    write_times({1: 0.01, 4: 0.01, 404: 4.01})
-    trace = [conversation(3 * COUNTING, COUNTING)] * 4
-    options = f"--engine {engine} --step-times times.json --concurrency 4 1"
-    alone, full = report(trace, options)["estimates"]
-    assert (alone["concurrency"], alone["drafts"]) == (1, 3)
-    assert alone["speed_up"] == pytest.approx(4)
-    assert alone["prompt_lookup"] == {"speed_up": pytest.approx(4), "drafts": 3}
-    assert flag in alone["flags"]
-    assert (full["speed_up"], full["drafts"], full["flags"]) == (1, 0, None)
-
-
-def test_an_engine_that_packs_rows_pays_for_useful_nodes_alone(report):
-    write_times({1: 0.01, 8: 0.01, 108: 1.01})
-    trace = [conversation(3 * COUNTING, 5 * COUNTING), conversation("Paint a wall in", COLOURS)]
-    options = "--step-times times.json --concurrency 2 --engine"
-    (packed,), (padded,) = (
-        report(trace, f"{options} {engine}")["estimates"] for engine in ("transformers", "sglang")
-    )
-    assert packed["speed_up"] > padded["speed_up"] > 1
-
-
 def test_vllm_is_replayed_with_chains(report):
     prompt = " red one two green one three blue one"
     forks = [conversation(prompt, word + "!") for word in (" two", " three")]
-    assert report(forks, "--engine vllm") == report(forks, "--chain") != report(forks)
-
-
-def test_estimates_are_printed_and_drawn_with_their_doubts(capsys):
-    write_times({1: 0.01, 2: 0.01})
-    options = "--engine vllm --step-times times.json --concurrency 8 --plot gains.png"
-    assert run([conversation(3 * COUNTING, COUNTING)], options) == 0
-    out, err = capsys.readouterr()
-    assert out.splitlines()[-1].split()[:2] == ["8", "12.00x"]
-    assert "too short to fill the batch" in err
-    assert "more tokens than any that was timed" in err
-    assert imread("gains.png").std() > 0
-
-
-def test_step_times_lie_between_those_of_the_nearest_batches():
-    batches = {
-        "1": {"tokens": [1, 9], "seconds": [1, 2]},
-        "5": {"tokens": [5, 9], "seconds": [3, 4]},
-    }
-    times = StepTimes({"batches": batches})
-    assert [times.curve(rows)(9) for rows in (1, 3, 5, 9)] == [2, 3, 4, 4]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("1, 2", "Extra data"),
-        ("[]", 'lists of "tokens" and "seconds"'),
-        ('{"tokens": [1, 2], "seconds": [1]}', "equally long"),
-        ('{"tokens": [1, 2], "seconds": [1, -1]}', "seconds must be positive"),
-        ('{"tokens": [1], "seconds": [1]}', "at least two token counts"),
-        ('{"batches": {"many": {}}}', "must be batch sizes"),
-        ('{"batches": [1]}', "must map batch sizes"),
-    ],
-)
-def test_bad_step_times_are_named(capsys, text, cause):
-    Path("times.json").write_text(text)
-    assert run([conversation("a", "b")], "--engine vllm --step-times times.json") != 0
-    (message,) = capsys.readouterr().err.splitlines()
-    assert "times.json" in message
-    assert cause in message
+    vllm, chain, tree = (counts(report(forks, x)) for x in ("--engine vllm", "--chain", ""))
+    assert vllm == chain != tree
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_probabilities_learn_to_mean_what_they_say(device):
     drafter = small_drafter(device, max_requests=8)
     conversations = list(conversations_unlike_any_language(200))
     Replay(DrafterPlayer(drafter), conversations[:100], 8).run()
-    player = DrafterPlayer(drafter)
+    player = DrafterPlayer(drafter, calibrates=True)
     replay = Replay(player, conversations[100:], 8).run()
     assert player.predicted_tokens == pytest.approx(replay.tokens, rel=0.03)
     drafts, predicted, accepted = player.calibration[:, player.calibration[0] > 1000]

@@ -6,77 +6,51 @@ import argparse
 import contextlib
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
+from tqdm import tqdm
+
 from draftgram import CostCurve, Drafter, Sampler
-from draftgram.cli.inputs import (
-    add_corpus_option,
-    add_reader_options,
-    load_corpora,
-    load_tokenizer,
-    reader_options,
-)
+from draftgram.cli.inputs import load_corpora, load_tokenizer, reader_options
+from draftgram.cli.replay_options import add_replay_options, check_replay_options
 from draftgram.corpus.readers.records import UnfitRecord
-from draftgram.kernels.checks import check_int
 from draftgram.kernels.errors import InputError, printable
-from draftgram.kernels.limits import MAX_NODES, MAX_REQUESTS
+from draftgram.kernels.runtime.device import resolve_device
 from draftgram.replay import plot
-from draftgram.replay.estimate import ENGINES, Estimator
+from draftgram.replay.engines import ENGINES
+from draftgram.replay.estimate import Estimator, OwnDrafter
 from draftgram.replay.grammar import HINT_MODES, GrammarGuide
+from draftgram.replay.outcomes import Outcome, count_tokens, split, tokens_per_step, warm_part
 from draftgram.replay.overlap import count_held
 from draftgram.replay.players import DrafterPlayer, OtherDrafter
-from draftgram.replay.report import describe, doubts
+from draftgram.replay.report import describe_estimates, describe_replay, doubts
 from draftgram.replay.run import Replay
+from draftgram.replay.sample import Sample
 from draftgram.replay.spool import Spool
 from draftgram.replay.step_times import StepTimes
 from draftgram.replay.trace import Log
 
 _CONCURRENCIES = (1, 8, 32)
 _PLOTTED_NODES = (2, 4, 8, 16, 32, 64)
+_PARTS_OF_THE_LOG = 8
+_SAMPLED_TOKENS = 24_000
+# tqdm then draws only on a terminal, and clears its line for the report.
+_BAR: dict[str, Any] = {"disable": None, "leave": False}
 
 
 def register(commands: argparse._SubParsersAction[Any]) -> None:
     summary = "estimate the gain on your own logs, without running the model"
     parser = commands.add_parser("replay", help=summary, description=summary.capitalize() + ".")
     parser.set_defaults(run=_run)
-    add = parser.add_argument
-    add("logs", type=Path, nargs="+", metavar="LOG", help="files or folders, read as one log")
-    add("--tokenizer", required=True, metavar="NAME", help="a Hugging Face name, or a folder")
-    add("--as-chat", action="store_true", help="put plain prompts through the chat template")
-    add_corpus_option(add)
-    add("--draft-model", metavar="NAME", help="merge the guesses of this transformers model")
-    add("--draft-steps", type=int, default=3, metavar="K", help="its guesses a step (default: 3)")
-    add("--engine", choices=ENGINES, help="draft what this engine can verify")
-    add("--step-times", type=Path, metavar="FILE", help="estimate the engine's speed-up from these")
-    add(
-        "--concurrency",
-        type=int,
-        action="extend",
-        nargs="+",
-        metavar="C",
-        help="numbers of requests in flight to estimate for (default: 1 8 32)",
-    )
-    add("--nodes", type=int, default=16, metavar="N", help="tree size, root included (default: 16)")
-    add("--chain", action="store_true", help="draft chains instead of trees")
-    add("--batch", type=int, default=8, metavar="B", help="conversations in flight (default: 8)")
-    add("--budget", type=float, metavar="X", help="share X nodes a request over the whole batch")
-    add("--grammar", action="store_true", help="let each record's schema draft too")
-    add(
-        "--hints",
-        choices=HINT_MODES,
-        help="ask the grammar at all nodes (the default), at the root, or a step ahead",
-    )
-    add("--device", metavar="D", help="cpu, cuda or cuda:N (default: CUDA if there is one)")
-    add("--json", action="store_true", help="print the result as JSON")
-    add("--plot", type=Path, metavar="FILE", help="draw the estimates, or else other tree sizes")
-    add_reader_options(parser)
+    add_replay_options(parser)
 
 
 def _run(args: argparse.Namespace) -> int:
-    _check_options(args)
+    check_replay_options(args)
     figure = args.plot and plot.new_figure(args.plot)
     times = args.step_times and StepTimes.read(args.step_times)
     for path in (*args.logs, *args.corpus):
@@ -93,46 +67,41 @@ def _run(args: argparse.Namespace) -> int:
             raise InputError('--grammar needs records with a "schema", and the log has none')
         players = _Players(args, tokenizer, log)
         with players.open(args.batch, args.nodes, budget=args.budget) as player:
-            report = _measure(player, log, args.batch)
+            player.calibrates = bool(figure)
+            report, outcomes = _measure(player, log, args.batch)
         report["skipped"] = dict(reader.skipped.most_common())
+        report["approximated"] = {}
+        if not args.json:
+            _print(describe_replay(report))
+        sample = Sample(log, outcomes, _SAMPLED_TOKENS)
         if times:
-            estimator = Estimator(log, players.open, ENGINES[args.engine], times)
-            concurrencies = sorted(set(args.concurrency or _CONCURRENCIES))
-            report |= {"engine": args.engine, "estimates": estimator.estimate(concurrencies)}
-        print(
-            json.dumps(report, indent=1) if args.json else "\n".join(describe(report)), flush=True
-        )
+            report |= _estimate(args, players, sample, times)
+            if not args.json:
+                _print(describe_estimates(report))
+        if args.json:
+            _print([json.dumps(report, indent=1)])
         for doubt in doubts(report):
             warnings.warn(doubt, stacklevel=1)
         if figure:
-            by_nodes = {args.nodes: report["tokens_per_step"]}
-            for nodes in () if times else set(_PLOTTED_NODES) - {args.nodes}:
+            by_nodes = {}
+            sizes = [] if report.get("estimates") else sorted({*_PLOTTED_NODES, args.nodes})
+            for nodes in _progress(sizes, "Sizes of draft"):
                 with players.open(args.batch, nodes) as other:
-                    by_nodes[nodes] = Replay(other, log, args.batch).run().tokens_per_step
+                    played = sample.play(other, args.batch, other.remember)
+                by_nodes[nodes] = tokens_per_step(played)
             plot.draw(figure, report, player.calibration, by_nodes)
             figure.suptitle(printable(args.logs[0].name), parse_math=False)
             figure.savefig(args.plot, dpi=120)
     return 0
 
 
-def _check_options(args: argparse.Namespace) -> None:
-    check_int("--nodes", args.nodes, 1, MAX_NODES)
-    check_int("--batch", args.batch, 1, MAX_REQUESTS)
-    for concurrency in args.concurrency or ():
-        check_int("--concurrency", concurrency, 1, MAX_REQUESTS)
-    if args.budget is not None and not 1 <= args.budget <= args.nodes:
-        raise InputError(f"--budget must be from 1 to --nodes ({args.nodes}), not {args.budget}")
-    if args.plot and args.budget is not None:
-        raise InputError("--plot compares tree sizes, so it does not go with --budget")
-    if args.step_times and not args.engine:
-        raise InputError(f"--step-times needs an --engine: {', '.join(ENGINES)}")
-    check_int("--draft-steps", args.draft_steps, 1, MAX_NODES - 1)
-    if args.step_times and args.draft_model:
-        raise InputError(
-            "--step-times leave out a draft model's cost, so the two do not go together"
-        )
-    if args.concurrency and not args.step_times:
-        raise InputError("--concurrency needs --step-times; without them, use --batch")
+def _print(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(line, flush=True)
+
+
+def _progress(values: Sequence[int], name: str) -> Iterable[int]:
+    return tqdm(values, name, unit="replay", **_BAR) if values else ()
 
 
 @dataclass
@@ -148,6 +117,8 @@ class _Players:
         self,
         batch: int,
         nodes: int,
+        *,
+        chain: bool = False,
         cost: Callable[[int], CostCurve] | None = None,
         budget: float | None = None,
     ) -> Iterator[DrafterPlayer]:
@@ -161,7 +132,7 @@ class _Players:
                 max_context=self.log.longest,
                 max_prediction=self.log.longest_prediction,
                 max_nodes=nodes,
-                chain=args.chain or (args.engine and ENGINES[args.engine].chain),
+                chain=chain or args.chain or (args.engine and ENGINES[args.engine].chain),
                 max_corpus_tokens=1 << 48,
                 device=args.device,
                 tokenizer=tokenizer,
@@ -177,23 +148,41 @@ class _Players:
             yield DrafterPlayer(drafter, budget, cost, guide, other)
 
     def _assistant(self, drafter: Drafter) -> OtherDrafter:
-        from draftgram.cli.models import load_model
         from draftgram.integrations.transformers.drafts.replayed import ReplayedAssistant
 
-        model = load_model(self.args.draft_model, None, drafter.device)
         sizes = drafter.vocab_size, drafter.max_requests
-        return ReplayedAssistant(model, *sizes, self.args.draft_steps)
+        return ReplayedAssistant(self._draft_model, *sizes, self.args.draft_steps)
+
+    @cached_property
+    def _draft_model(self) -> Any:
+        from draftgram.cli.models import load_model
+
+        return load_model(self.args.draft_model, None, resolve_device(self.args.device))
 
 
-def _measure(player: DrafterPlayer, log: Spool, batch: int) -> dict[str, Any]:
-    replay = Replay(player, log, batch).run()
+def _measure(player: DrafterPlayer, log: Spool, batch: int) -> tuple[dict[str, Any], list[Outcome]]:
+    replay, batch_steps = Replay(player, log, batch), 0
+    with tqdm(desc="Replay", total=log.tokens, unit="token", unit_scale=True, **_BAR) as bar:
+        for gained in iter(replay.step, 0):
+            bar.update(gained)
+            batch_steps += 1
+    outcomes = replay.outcomes
+    parts = split(outcomes, _PARTS_OF_THE_LOG)
     report: dict[str, Any] = {
         "tokens_per_step": replay.tokens_per_step,
+        "warm_tokens_per_step": tokens_per_step(warm_part(outcomes)),
+        "along_the_log": [
+            {"until_token": end, "tokens_per_step": tokens_per_step(part)}
+            for end, part in zip(accumulate(map(count_tokens, parts)), parts, strict=True)
+        ],
         "predicted_tokens_per_step": player.predicted_tokens / replay.steps,
         "nodes_per_step": replay.nodes / replay.steps,
         "requests": replay.requests,
+        "prompt_tokens": log.prompt_tokens,
         "tokens": replay.tokens,
         "steps": replay.steps,
+        "drafting_seconds_per_step": player.seconds / batch_steps,
+        "device": str(player.drafter.device),
         "sources": player.drafter.stats(),
     }
     if player.guide:
@@ -202,4 +191,24 @@ def _measure(player: DrafterPlayer, log: Spool, batch: int) -> dict[str, Any]:
     if player.drafter.corpora.list():
         held = count_held(player.drafter, log.sample)
         report["corpus_overlap"] = {"held": held, "sampled": len(log.sample)}
-    return report
+    return report, outcomes
+
+
+def _estimate(
+    args: argparse.Namespace, players: _Players, sample: Sample, times: StepTimes
+) -> dict[str, Any]:
+    own = OwnDrafter()
+    if shares := args.draft_acceptance:
+        own = OwnDrafter(len(shares), args.draft_seconds or 0, 1 + sum(shares))
+    elif args.draft_model:
+        own = OwnDrafter(args.draft_steps, args.draft_seconds or 0, None)
+    estimator = Estimator(sample, players.open, ENGINES[args.engine], times, own)
+    asked = sorted(set(args.concurrency or _CONCURRENCIES))
+    filled = [concurrency for concurrency in asked if concurrency <= players.log.conversations]
+    return {
+        "engine": args.engine,
+        "estimates": estimator.estimate(filled, _progress) if filled else [],
+        "unfilled_concurrencies": asked[len(filled) :],
+        "sampled_tokens": None if sample.is_whole else sample.tokens,
+        "assumptions": list(estimator.assumptions()),
+    }

@@ -1,136 +1,214 @@
-"""Turns replays and step times into the speed-up of decoding on an engine."""
+"""Turns replays and step times into the speed-up of decoding on a steadily loaded server.
+
+A replay's batch drains at the end of its log, and a server's does not. So a replay gives only what
+a request gains in a step, and the nodes that it brings. A step is priced as a full batch.
+"""
 
 from __future__ import annotations
 
-import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from draftgram import CostCurve
-from draftgram.replay.players import PromptLookup
-from draftgram.replay.run import Player, Replay, Step
+from draftgram.replay.engines import Engine
+from draftgram.replay.outcomes import Outcome, tokens_per_step, warm_part
+from draftgram.replay.players import DrafterPlayer, OtherAlone, PromptLookup
+from draftgram.replay.sample import Sample
 from draftgram.replay.step_times import StepTimes
-from draftgram.replay.trace import Conversation
 
+Progress = Callable[[Sequence[int], str], Iterable[int]]
 
-class Engine(NamedTuple):
-    chain: bool
-    widths: Sequence[int]
-    """The sizes of draft to try, root included."""
-    packs: bool
-    """Whether a step pays for the nodes that it uses, rather than for full rows."""
-    flags: Callable[[int], str]
-
-
-def _vllm_flags(width: int) -> str:
-    config = {"method": "draftgram", "num_speculative_tokens": width - 1}
-    return f"--speculative-config '{json.dumps(config)}'"
-
-
-def _sglang_flags(width: int) -> str:
-    flags = f"--speculative-algorithm NGRAM --speculative-num-draft-tokens {width}"
-    return f"{flags}, with DRAFTGRAM_SGLANG=1"
-
-
-ENGINES = {
-    "vllm": Engine(True, (2, 3, 4, 6, 9, 13, 17), False, _vllm_flags),
-    "sglang": Engine(False, (2, 3, 4, 6, 8, 12, 16, 32), False, _sglang_flags),
-    "transformers": Engine(False, (32,), True, lambda width: f"Generator(max_nodes={width})"),
-}
 _LOOKUP_WIDTHS = (2, 3, 4, 6, 9)
+_ANY_BATCH = 8
+"""For drafters whose requests learn nothing from each other."""
+_DIGITS = 9
+"""Rounding errors must not decide between equal speeds."""
 
 
 class OpenPlayer(Protocol):
     def __call__(
-        self, batch: int, nodes: int, cost: Callable[[int], CostCurve] | None
-    ) -> AbstractContextManager[Player]: ...
+        self, batch: int, nodes: int, *, chain: bool, cost: Callable[[int], CostCurve] | None
+    ) -> AbstractContextManager[DrafterPlayer]: ...
 
 
-class _Pass(NamedTuple):
-    tokens: int
-    steps: Counter[Step]
+class OwnDrafter(NamedTuple):
+    """The neural drafter that the server already runs. The default is none."""
 
-    @property
-    def request_steps(self) -> int:
-        return sum(step.rows * count for step, count in self.steps.items())
+    guesses: int = 0
+    seconds: float = 0.0
+    """What it adds to a step."""
+    tokens_per_step: float | None = 1.0
+    """Alone. None if the players merge its guesses, so that it can be replayed."""
 
-    @property
-    def nodes(self) -> int:
-        return sum(step.nodes * count for step, count in self.steps.items())
 
-    def seconds(self, times: StepTimes) -> float:
-        return sum(n * float(times.curve(rows)(nodes)) for (rows, nodes), n in self.steps.items())
+class _Load(NamedTuple):
+    """The steps of a full batch."""
+
+    rows: int
+    width: int
+    nodes: NDArray[Any]
+    shares: NDArray[np.float64] | None = None
+    """How often each entry of `nodes` occurs, if not equally."""
+
+
+class _Speed(NamedTuple):
+    speed_up: float
+    tokens_per_step: float
+    load: _Load
+
+
+def merged_tokens_per_step(outcomes: Sequence[Outcome], guesses: int, alone: float) -> float:
+    """A cautious figure for our drafts, merged with those of a drafter that gains `alone`.
+
+    Both drafters do best on the same easy text. So wherever we gain a long run, the other is taken
+    to guess it without fault, and merging saves only the further steps that it needs for that.
+    """
+    gains = np.concatenate([outcome.gains for outcome in outcomes])
+    saved = np.maximum(gains / (guesses + 1) - 1, 0).sum()
+    return float(max(gains.sum() / (gains.sum() / alone - saved), gains.mean()))
 
 
 class Estimator:
-    """Every figure comes from a replay at its concurrency, so a log's end drains the batch."""
-
     def __init__(
         self,
-        conversations: Iterable[Conversation],
+        sample: Sample,
         open_player: OpenPlayer,
         engine: Engine,
         times: StepTimes,
+        own: OwnDrafter,
     ) -> None:
-        self._conversations, self._open_player = conversations, open_player
-        self._engine, self._times = engine, times
+        self._sample, self._open_player = sample, open_player
+        self._engine, self._times, self._own = engine, times, own
         self._ours, self._lookup = cache(self._play_ours), cache(self._play_lookup)
+        self._own_alone = cache(self._play_own_alone)
 
-    def estimate(self, concurrencies: Sequence[int]) -> list[dict[str, Any]]:
+    def estimate(self, concurrencies: Sequence[int], progress: Progress) -> list[dict[str, Any]]:
         # Tokens per step depend little on concurrency, so one replay of each width ranks them.
-        return [self._at(concurrency, max(concurrencies)) for concurrency in concurrencies]
-
-    def _at(self, concurrency: int, ranked_at: int) -> dict[str, Any]:
-        engine, times = self._engine, self._times
-        plain = self._lookup(concurrency, 1)
-
-        def speed_up(played: _Pass) -> float:
-            return plain.seconds(times) / played.seconds(times)
-
-        def best(play: Callable[[int, int], _Pass], widths: Sequence[int]) -> tuple[int, _Pass]:
-            def rate(rows: int, width: int) -> float:
-                played = play(ranked_at, width)
-                seconds = times.curve(rows)(rows * played.nodes / played.request_steps)
-                return played.tokens / played.request_steps / float(seconds)
-
-            if len(widths) > 1:
-                batches = concurrency, round(plain.request_steps / plain.steps.total())
-                widths = sorted({max(widths, key=partial(rate, rows)) for rows in batches})
-            width = max(widths, key=lambda width: speed_up(play(concurrency, width)))
-            played = play(concurrency, width)
-            return (width, played) if speed_up(played) > 1 else (1, plain)
-
-        width, ours = best(self._ours, engine.widths)
-        lookup_width, lookup = best(self._lookup, _LOOKUP_WIDTHS)
-        return {
-            "concurrency": concurrency,
-            "mean_batch": ours.request_steps / ours.steps.total(),
-            "speed_up": speed_up(ours),
-            "tokens_per_step": ours.tokens / ours.request_steps,
-            "drafts": width - 1,
-            "flags": engine.flags(width) if width > 1 else None,
-            "prompt_lookup": {"speed_up": speed_up(lookup), "drafts": lookup_width - 1},
-            "extrapolated": max(step.nodes for step in ours.steps) > times.most_tokens,
+        narrowest = self._own.guesses + 1
+        widths = {max(width, narrowest) for width in self._engine.widths}
+        ranked = {
+            width: self._ours(max(concurrencies), width)
+            for width in progress(sorted(widths) if len(widths) > 1 else [], "Sizes of draft")
         }
-
-    def _play_ours(self, batch: int, width: int) -> _Pass:
-        packs = self._engine.packs
-        player = self._open_player(batch, width, self._times.curve if packs else None)
-        return self._play(player, batch, None if packs else width)
-
-    def _play_lookup(self, batch: int, width: int) -> _Pass:
-        return self._play(nullcontext(PromptLookup(width - 1)), batch, None)
-
-    def _play(
-        self, opened: AbstractContextManager[Player], batch: int, padded_to: int | None
-    ) -> _Pass:
-        with opened as player:
-            replay = Replay(player, self._conversations, batch)
-            steps = Counter(
-                Step(rows, rows * padded_to if padded_to else nodes)
-                for rows, nodes in iter(replay.step, None)
+        estimates = []
+        for concurrency in progress(concurrencies, "Concurrencies"):
+            speeds = [self._our_speed(concurrency, played, w) for w, played in ranked.items()]
+            estimates.append(
+                self._at(concurrency, _best(speeds).load.width if speeds else max(widths))
             )
-        return _Pass(replay.tokens, steps)
+        return estimates
+
+    def assumptions(self) -> Iterator[str]:
+        own = self._own
+        yield "drafting n-grams adds nothing to the step times that you gave"
+        if not own.guesses:
+            return
+        if own.tokens_per_step:
+            yield (
+                f"your drafter gains {own.tokens_per_step:.2f} tokens a step on this log, and "
+                "never errs where n-grams find a long run, which is cautious"
+            )
+        else:
+            yield f"your drafter guesses a greedy chain of {own.guesses}"
+        if own.seconds:
+            yield f"it adds {1e3 * own.seconds:g} ms to a step, at every concurrency"
+        else:
+            yield (
+                "it takes no time, which overstates both speed-ups and understates the gain: "
+                "set --draft-seconds"
+            )
+
+    def _at(self, concurrency: int, width: int) -> dict[str, Any]:
+        played, own = self._ours(concurrency, width), self._own
+        today, warm_today = (self._speed_today(concurrency, part) for part in (list, warm_part))
+        ours = self._our_speed(concurrency, played, width)
+        warm = self._our_speed(concurrency, warm_part(played), width)
+        if not (pays := ours.speed_up > today.speed_up):
+            ours, warm = today, warm_today
+        lookups = (self._lookup_speed(concurrency, width) for width in _LOOKUP_WIDTHS)
+        lookup = _best([_Speed(1.0, 1.0, _padded(concurrency, 1)), *lookups])
+        estimate = {
+            "concurrency": concurrency,
+            "mean_batch": float(concurrency),
+            "speed_up": ours.speed_up,
+            "tokens_per_step": ours.tokens_per_step,
+            "warm": {"speed_up": warm.speed_up, "tokens_per_step": warm.tokens_per_step},
+            "drafts": ours.load.width - 1,
+            "flags": self._engine.flags(width, own.guesses) if pays else None,
+            "prompt_lookup": {"speed_up": lookup.speed_up, "drafts": lookup.load.width - 1},
+            "extrapolated": round(float(ours.load.nodes.max())) > self._times.most_tokens,
+        }
+        if own.guesses:
+            alone = {"speed_up": today.speed_up, "tokens_per_step": today.tokens_per_step}
+            estimate |= {"own_drafter": alone, "gain": ours.speed_up / today.speed_up}
+        return estimate
+
+    def _speed_today(
+        self, concurrency: int, part: Callable[[list[Outcome]], list[Outcome]]
+    ) -> _Speed:
+        own = self._own
+        gained = own.tokens_per_step or tokens_per_step(part(self._own_alone()))
+        return self._speed(gained, _padded(concurrency, own.guesses + 1), own.seconds)
+
+    def _our_speed(self, concurrency: int, played: list[Outcome], width: int) -> _Speed:
+        own, gained = self._own, tokens_per_step(played)
+        if own.guesses and own.tokens_per_step:
+            gained = merged_tokens_per_step(played, own.guesses, own.tokens_per_step)
+        if self._engine.packs:
+            return self._speed(gained, _packed(concurrency, width, played), own.seconds)
+        return self._speed(gained, _padded(concurrency, width), own.seconds)
+
+    def _lookup_speed(self, concurrency: int, width: int) -> _Speed:
+        played = self._lookup(width)
+        return self._speed(tokens_per_step(played), _independent(concurrency, width, played))
+
+    def _speed(self, gained: float, load: _Load, extra_seconds: float = 0) -> _Speed:
+        curve = self._times.curve(load.rows)
+        plain = float(curve(load.rows))
+        # Noise in the timings must not make a step with drafts the cheaper one.
+        seconds = np.average(np.maximum(curve(load.nodes), plain), weights=load.shares)
+        speed_up = round(gained * plain / float(seconds + extra_seconds), _DIGITS)
+        return _Speed(min(speed_up, gained), gained, load)
+
+    def _play_ours(self, batch: int, width: int) -> list[Outcome]:
+        engine = self._engine
+        # Beside a drafter that guesses a chain, a server verifies a chain.
+        chain = engine.chain or (self._own.guesses > 0 and not engine.packs)
+        cost = cache(partial(self._times.share_of, batch)) if engine.packs else None
+        with self._open_player(batch, width, chain=chain, cost=cost) as player:
+            return self._sample.play(player, batch, player.remember)
+
+    def _play_lookup(self, width: int) -> list[Outcome]:
+        return self._sample.play(PromptLookup(width - 1), _ANY_BATCH)
+
+    def _play_own_alone(self) -> list[Outcome]:
+        with self._open_player(_ANY_BATCH, 1, chain=True, cost=None) as player:
+            assert player.other is not None
+            return self._sample.play(OtherAlone(player.other), _ANY_BATCH)
+
+
+def _best(speeds: Sequence[_Speed]) -> _Speed:
+    """The first of the fastest, which has the fewest drafts."""
+    return max(speeds, key=lambda speed: speed.speed_up)
+
+
+def _padded(rows: int, width: int) -> _Load:
+    return _Load(rows, width, np.array([rows * width]))
+
+
+def _packed(rows: int, width: int, outcomes: Sequence[Outcome]) -> _Load:
+    """Rows that share a budget."""
+    return _Load(rows, width, rows * np.concatenate([outcome.mean_sizes for outcome in outcomes]))
+
+
+def _independent(rows: int, width: int, outcomes: Sequence[Outcome]) -> _Load:
+    """Rows that each bring what they find. The shares of their sum are a repeated convolution."""
+    sizes = np.concatenate([outcome.sizes for outcome in outcomes])
+    length = rows * width + 1
+    shares = np.fft.irfft(np.fft.rfft(np.bincount(sizes) / len(sizes), length) ** rows, length)
+    return _Load(rows, width, np.arange(length), shares)

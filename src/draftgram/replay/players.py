@@ -1,7 +1,8 @@
-"""The drafters that a replay compares: draftgram, plain prompt lookup, and none."""
+"""The drafters that a replay compares: draftgram, a draft model, and plain prompt lookup."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from draftgram import CostCurve, Drafter, DraftTree
+from draftgram.corpus.history import namespace_salt
 from draftgram.replay.grammar import GrammarGuide
 from draftgram.replay.run import Admission, Draft, Tokens
 
@@ -50,6 +52,10 @@ class DrafterPlayer:
     guide: GrammarGuide | None = None
     other: OtherDrafter | None = None
     history: bool = True
+    calibrates: bool = False
+    """Whether to fill `calibration`, which takes a good part of a step's time."""
+    seconds: float = field(default=0.0, init=False)
+    """Spent in `propose` and `commit`, with a grammar's hints but without the other drafter."""
     predicted_tokens: float = field(default=0.0, init=False)
     calibration: NDArray[np.float64] = field(
         default_factory=lambda: np.zeros((3, PROBABILITY_BINS)), init=False
@@ -74,34 +80,51 @@ class DrafterPlayer:
             options["cost"] = self.cost(len(slots))
         if self.other:
             options["merge"] = self.other.draft(slots, contexts)
+        started = time.perf_counter()
         if self.guide:
             self._tree = self.guide.propose(self.drafter, self._slots, **options)
         else:
             self._tree = self.drafter.propose(self._slots, **options)
+        self._count_time(started)
         self._drafts = drafts_of(self._tree)
         return self._drafts
 
     def commit(self, slots: list[int], contexts: list[Tokens], counts: list[int]) -> None:
         tokens = new_tokens(contexts, counts, self.drafter.max_nodes)
-        paths = [
-            [node + 1 for node in draft.path_along(row[: count - 1])]
-            for draft, row, count in zip(self._drafts, tokens.tolist(), counts, strict=True)
-        ]
-        self._note_outcomes(paths)
+        assert self._tree.probs is not None
+        probs = self._tree.probs.cpu().numpy()
+        self.predicted_tokens += float(probs.sum())
+        if self.calibrates:
+            self._calibrate(probs, self._paths(tokens, counts))
         if self.guide:
-            self.guide.verify(self._slots, self._tree, paths, tokens)
+            self.guide.verify(self._slots, self._tree, self._paths(tokens, counts), tokens)
         device = self.drafter.device
-        self.drafter.commit(
-            self._slots, torch.from_numpy(tokens).to(device), torch.tensor(counts, device=device)
-        )
+        gained = torch.from_numpy(tokens).to(device), torch.tensor(counts, device=device)
+        started = time.perf_counter()
+        self.drafter.commit(self._slots, *gained)
+        self._count_time(started)
 
     def finish(self, slot: int) -> None:
         self.drafter.finish_request(slot)
 
-    def _note_outcomes(self, paths: list[list[int]]) -> None:
-        assert self._tree.probs is not None
-        probs = self._tree.probs.cpu().numpy()
-        self.predicted_tokens += float(probs.sum())
+    def remember(self, responses: list[list[int]]) -> None:
+        """Puts them into the history, without playing them."""
+        tokens = torch.from_numpy(np.concatenate(responses, dtype=np.int32))
+        offsets = np.cumsum([0, *map(len, responses)])
+        self.drafter.history.remember(tokens, offsets, namespace_salt(""))
+
+    def _count_time(self, started: float) -> None:
+        if self.drafter.device.type == "cuda":
+            torch.cuda.synchronize(self.drafter.device)
+        self.seconds += time.perf_counter() - started
+
+    def _paths(self, tokens: Tokens, counts: list[int]) -> list[list[int]]:
+        return [
+            [node + 1 for node in draft.path_along(row[: count - 1])]
+            for draft, row, count in zip(self._drafts, tokens.tolist(), counts, strict=True)
+        ]
+
+    def _calibrate(self, probs: NDArray[np.float32], paths: list[list[int]]) -> None:
         drafts = probs[:, 1:][probs[:, 1:] > 0]
         accepted = np.array([probs[row, node] for row, path in enumerate(paths) for node in path])
         for total, values, weights in zip(
@@ -111,28 +134,38 @@ class DrafterPlayer:
             total += np.bincount(bins, weights, PROBABILITY_BINS)
 
 
-class PromptLookup:
-    """Copies what first followed the longest match of the last 2 to 5 tokens, as vLLM's does.
-
-    With a `length` of 0, this is plain decoding.
-    """
-
-    _SHORTEST, _LONGEST = 2, 5
-
-    def __init__(self, length: int) -> None:
-        self._length = length
-
+class _Stateless:
     def admit(self, slot: int, admission: Admission) -> None:
         """It keeps no state."""
-
-    def propose(self, slots: list[int], contexts: list[Tokens]) -> list[Draft]:
-        return [Draft.chain(self._look_up(c) if self._length else []) for c in contexts]
 
     def commit(self, slots: list[int], contexts: list[Tokens], counts: list[int]) -> None:
         """It keeps no state."""
 
     def finish(self, slot: int) -> None:
         """It keeps no state."""
+
+
+@dataclass
+class OtherAlone(_Stateless):
+    other: OtherDrafter
+
+    def admit(self, slot: int, admission: Admission) -> None:
+        self.other.admit(slot, admission)
+
+    def propose(self, slots: list[int], contexts: list[Tokens]) -> list[Draft]:
+        return drafts_of(self.other.draft(slots, contexts))
+
+
+class PromptLookup(_Stateless):
+    """Copies what first followed the longest match of the last 2 to 5 tokens, as vLLM's does."""
+
+    _SHORTEST, _LONGEST = 2, 5
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def propose(self, slots: list[int], contexts: list[Tokens]) -> list[Draft]:
+        return [Draft.chain(self._look_up(context)) for context in contexts]
 
     def _look_up(self, context: Tokens) -> list[int]:
         ends = np.flatnonzero(context[:-1] == context[-1])

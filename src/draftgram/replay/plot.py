@@ -20,7 +20,7 @@ def new_figure(path: Path) -> Any:
         from matplotlib.figure import Figure
     except ImportError:
         raise InputError("--plot needs matplotlib: install draftgram[plot]") from None
-    figure = Figure(figsize=(13, 4), layout="constrained")
+    figure = Figure(figsize=(16, 4), layout="constrained")
     formats = figure.canvas.get_supported_filetypes()
     if path.suffix[1:].lower() not in formats:
         raise InputError(f"--plot must end in one of: {', '.join(sorted(formats))}")
@@ -36,15 +36,16 @@ def draw(
     by_nodes: Mapping[int, float],
 ) -> None:
     """The first panel has the report's estimates, or else the tokens per step of `by_nodes`."""
-    gain_axes, source_axes, calibration_axes = figure.subplots(1, 3)
+    gain_axes, along_axes, source_axes, calibration_axes = figure.subplots(1, 4)
     if estimates := report.get("estimates"):
         places = [estimate["concurrency"] for estimate in estimates]
-        lookups = [estimate["prompt_lookup"] for estimate in estimates]
+        rival = "own_drafter" if "own_drafter" in estimates[0] else "prompt_lookup"
         for label, colour, rows in (
             ("draftgram", _REAL, estimates),
-            ("prompt lookup", _PALE, lookups),
+            (rival.replace("_", " "), _PALE, [estimate[rival] for estimate in estimates]),
         ):
             gain_axes.plot(places, [row["speed_up"] for row in rows], "o-", c=colour, label=label)
+        gain_axes.yaxis.set_major_formatter("{x:g}x")
         gain_axes.set(title=f"Speed-up of decoding, {report['engine']}", xlabel="concurrency")
         gain_axes.legend(frameon=False)
     else:
@@ -54,7 +55,17 @@ def draw(
     gain_axes.set_xscale("log", base=2)
     gain_axes.set_xticks(places, map(str, places))
 
-    sources = report["sources"]
+    parts = report["along_the_log"]
+    ends = [0, *(part["until_token"] for part in parts)]
+    along_axes.stairs([part["tokens_per_step"] for part in parts], ends, baseline=None, color=_REAL)
+    along_axes.set(title="Tokens per step along the log", xlabel="tokens generated")
+    along_axes.xaxis.set_major_formatter("{x:,.0f}")
+    along_axes.locator_params(axis="x", nbins=4)
+    for axes in (gain_axes, along_axes):
+        axes.axhline(1, color=_PALE, linestyle="--", linewidth=1)
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+
+    sources = {name: counts for name, counts in report["sources"].items() if counts["offered"]}
     for outcome, colour, shift in (("offered", _PALE, -0.2), ("accepted", _REAL, 0.2)):
         heights = [counts[outcome] / report["steps"] for counts in sources.values()]
         bars = source_axes.bar(

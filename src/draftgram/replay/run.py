@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from draftgram.replay.outcomes import Outcome
 from draftgram.replay.trace import Conversation, Request
 
 Tokens = NDArray[np.int32]
@@ -35,10 +37,11 @@ class Draft(NamedTuple):
     def path_along(self, text: Sequence[int]) -> list[int]:
         """The longest path that spells a start of `text`."""
         paths: dict[int, list[int]] = {-1: []}
-        for node, (token, parent) in enumerate(zip(self.tokens, self.parents, strict=True)):
-            path = paths.get(parent)
-            if path is not None and len(path) < len(text) and token == text[len(path)]:
-                paths[node] = [*path, node]
+        for node, parent in enumerate(self.parents):
+            if parent in paths:
+                depth = len(paths[parent])
+                if depth < len(text) and self.tokens[node] == text[depth]:
+                    paths[node] = [*paths[parent], node]
         return max(paths.values(), key=len)
 
 
@@ -55,12 +58,6 @@ class Player(Protocol):
     def finish(self, slot: int) -> None: ...
 
 
-class Step(NamedTuple):
-    rows: int
-    nodes: int
-    """Over all rows, roots included."""
-
-
 def advance(draft: Draft, text: Tokens, length: int) -> int:
     """How many tokens a step gains when `text[:length]` is known: its path, and one more."""
     end = min(length + len(draft.tokens), len(text) - 1)
@@ -71,6 +68,7 @@ def advance(draft: Draft, text: Tokens, length: int) -> int:
 class _Playing:
     text: Tokens
     length: int
+    outcome: Outcome
 
 
 class Replay:
@@ -82,7 +80,8 @@ class Replay:
         """Summed over requests."""
         self._player = player
         waiting = iter(conversations)
-        self._queues = [_requests(waiting) for _ in range(batch)]
+        self._queues = [self._requests(waiting) for _ in range(batch)]
+        self._outcomes: list[list[Outcome]] = []
         self._free = list(range(batch))
         self._playing: dict[int, _Playing] = {}
 
@@ -90,46 +89,55 @@ class Replay:
     def tokens_per_step(self) -> float:
         return self.tokens / self.steps
 
+    @property
+    def outcomes(self) -> list[Outcome]:
+        """One for each request, in the log's order."""
+        return [outcome for conversation in self._outcomes for outcome in conversation]
+
     def run(self) -> Replay:
         while self.step():
             pass
         return self
 
-    def step(self) -> Step | None:
-        """Returns None once every conversation has ended."""
+    def step(self) -> int:
+        """Returns the tokens gained, which are 0 once every conversation has ended."""
         self._admit()
         if not self._playing:
-            return None
+            return 0
         slots = sorted(self._playing)
         rows = [self._playing[slot] for slot in slots]
         drafts = self._player.propose(slots, [row.text[: row.length] for row in rows])
-        counts = []
+        counts, nodes = [], sum(len(draft.tokens) + 1 for draft in drafts)
         for row, draft in zip(rows, drafts, strict=True):
             counts.append(advance(draft, row.text, row.length))
             row.length += counts[-1]
+            row.outcome.gains.append(counts[-1])
+            row.outcome.sizes.append(len(draft.tokens) + 1)
+            row.outcome.mean_sizes.append(nodes / len(slots))
         self._player.commit(slots, [row.text[: row.length] for row in rows], counts)
         for slot, row in zip(slots, rows, strict=True):
             if row.length == len(row.text):
                 self._player.finish(slot)
                 del self._playing[slot]
                 self._free.append(slot)
-        step = Step(len(slots), sum(len(draft.tokens) + 1 for draft in drafts))
-        self.steps += step.rows
-        self.nodes += step.nodes
+        self.steps += len(slots)
+        self.nodes += nodes
         self.tokens += sum(counts)
-        return step
+        return sum(counts)
 
     def _admit(self) -> None:
         for slot in self._free:
             if upcoming := next(self._queues[slot], None):
-                request, schema = upcoming
+                request, schema, outcome = upcoming
                 self._player.admit(slot, Admission(request.prompt, schema, request.prediction))
                 text = np.concatenate([request.prompt, request.response], dtype=np.int32)
-                self._playing[slot] = _Playing(text, len(request.prompt))
+                self._playing[slot] = _Playing(text, len(request.prompt), outcome)
                 self.requests += 1
         self._free.clear()
 
-
-def _requests(conversations: Iterator[Conversation]) -> Iterator[tuple[Request, Any]]:
-    for conversation in conversations:
-        yield from ((request, conversation.schema) for request in conversation.requests)
+    def _requests(self, waiting: Iterator[Conversation]) -> Iterator[tuple[Request, Any, Outcome]]:
+        for requests, schema in waiting:
+            outcomes = [Outcome(array("H"), array("H"), array("f")) for _ in requests]
+            self._outcomes.append(outcomes)
+            for request, outcome in zip(requests, outcomes, strict=True):
+                yield request, schema, outcome

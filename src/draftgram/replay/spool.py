@@ -19,6 +19,7 @@ class Spool:
 
     def __init__(self, conversations: Iterable[Conversation]) -> None:
         self.conversations = self.longest = self.longest_prediction = self.largest_id = 0
+        self.tokens = self.prompt_tokens = 0
         self.has_schema = False
         self.sample: list[list[int]] = []
         """The starts of some responses, drawn evenly from the whole log."""
@@ -40,6 +41,8 @@ class Spool:
         self.conversations += 1
         self.has_schema |= conversation.schema is not None
         for request in conversation.requests:
+            self.tokens += len(request.response)
+            self.prompt_tokens += len(request.prompt)
             self.longest = max(self.longest, len(request.prompt) + len(request.response))
             self.largest_id = max(self.largest_id, *request.response)
             self.longest_prediction = max(self.longest_prediction, len(request.prediction))

@@ -42,6 +42,11 @@ class StepTimes:
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}: {error}") from None
 
+    def share_of(self, batch: int, rows: int) -> CostCurve:
+        """For `rows` that stand for a full batch of their like: the same cost by nodes a row."""
+        counts = np.array(self._counts)
+        return CostCurve((counts * rows / batch).tolist(), self.curve(batch)(counts).tolist())
+
     def _curve(self, rows: int) -> CostCurve:
         """Lies between the curves of the nearest batch sizes that were measured."""
         sizes = sorted(self._curves)
