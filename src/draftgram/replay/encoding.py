@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,15 +15,23 @@ from draftgram.corpus.readers.fields import BadRecord
 from draftgram.corpus.readers.messages import Message
 from draftgram.corpus.readers.trace_format import Trace
 from draftgram.kernels.checks import fold_placeholders
-from draftgram.replay.chat_template import ChatTemplate, Refused
+from draftgram.replay.chat_template import ChatTemplate, Turn
+from draftgram.replay.dialect import Refused
+from draftgram.replay.shared_prompts import SharedPrompts, shared_length
 
 # A piece of a chat is encoded behind this much of the text before it, as it is in the whole.
 _LEAD_IN_CHARS = 16
+# A changed prompt is encoded from this far before the change. So many tokens must agree with the
+# old prompt's, to show that starting in mid-text has no effect any more.
+_OVERLAP_CHARS, _OVERLAP_TOKENS = 128, 4
 
 
 class Request(NamedTuple):
     prompt: NDArray[np.int32]
-    """All earlier prompts and responses of the conversation, then the turn's own prompt."""
+    """All earlier prompts and responses of the conversation, then the turn's own prompt.
+
+    It may share its memory with the conversation's other prompts.
+    """
     response: list[int]
     prediction: Sequence[int] = ()
 
@@ -31,6 +40,8 @@ class Encoder:
     def __init__(self, tokenizer: Any, skip: Callable[[str], None]) -> None:
         self._tokenizer = tokenizer
         self._skip = skip
+        self.approximated: Counter[str] = Counter()
+        """The responses that were played in a form that the template does not show, by cause."""
 
     @cached_property
     def vocab_size(self) -> int:
@@ -76,7 +87,7 @@ class Encoder:
 
     def plain_requests(self, chain: Iterable[Exchange]) -> Iterator[Request]:
         """Each exchange has one response, and its prompt starts with the exchange before it."""
-        context, known_chars = np.zeros(0, np.int32), 0
+        context, known_chars = SharedPrompts(), 0
         for exchange in chain:
             assert exchange.responses
             message, ids, ending, _ = exchange.responses[0]
@@ -90,8 +101,8 @@ class Encoder:
                 text, response = "", ids
             if exchange.text:
                 new = self.encode(exchange.text[known_chars:])
-                prompt = np.concatenate([context, np.array(new, np.int32)])
-                context = np.concatenate([prompt, np.array(ids, np.int32)])
+                prompt = context.add(len(context.last), new)
+                context.add(len(prompt), ids)
                 known_chars = len(exchange.text) + len(text)
             else:
                 start = self._tokenizer.bos_token_id or self._tokenizer.eos_token_id or 0
@@ -101,8 +112,21 @@ class Encoder:
 
     def chat_requests(self, chain: Iterable[Exchange]) -> Iterator[Request]:
         """Earlier turns are taken as they were answered, not as a client has sent them back."""
+        chat, turns = self._turns(chain)
+        prompts, text = SharedPrompts(), ""
+        for turn, rendered in zip(turns, self._template.render(chat, turns), strict=True):
+            if isinstance(rendered, Refused):
+                self._skip(f"the chat template refuses it: {rendered}")
+                continue
+            prompt = prompts.add(*self._changed_tokens(prompts.last, text, rendered.prompt))
+            text = rendered.prompt
+            if response := self.encode(rendered.response, text):
+                self.approximated.update(rendered.approximations)
+                yield Request(prompt, response, self.encode(turn.prediction, text) or ())
+
+    def _turns(self, chain: Iterable[Exchange]) -> tuple[list[Message], list[Turn]]:
         chat: list[Message] = []
-        rendered, tokens = "", np.zeros(0, np.int32)
+        turns: list[Turn] = []
         for exchange in chain:
             assert exchange.messages is not None
             known = len(chat)
@@ -113,24 +137,30 @@ class Encoder:
                 assert message is not None
                 chat.append(message)
                 known, is_cut_off = len(chat) - 1, ending == "cut off"
-            for index in range(max(known, 1), len(chat)):
-                if chat[index].role != "assistant":
+            # Each request of a log brings its own copy of the tools.
+            tools = turns[-1].tools if turns and turns[-1].tools == exchange.tools else None
+            setting = tools or exchange.tools, exchange.template_options
+            for place in range(max(known, 1), len(chat)):
+                if chat[place].role != "assistant":
                     continue
-                if not chat[index].texts():
+                if chat[place].texts():
+                    prediction = exchange.prediction if place == len(chat) - 1 else ""
+                    turns.append(Turn(place, *setting, is_cut_off, prediction))
+                else:
                     self._skip("no response")
-                    continue
-                try:
-                    prompt, text, end = self._template.render(
-                        chat[: index + 1], exchange.tools, exchange.template_options
-                    )
-                except Refused as error:
-                    self._skip(f"the chat template refuses it: {error}")
-                    continue
-                if not prompt.startswith(rendered):
-                    rendered, tokens = "", tokens[:0]
-                new = self.encode(prompt[len(rendered) :], rendered)
-                rendered, tokens = prompt, np.concatenate([tokens, np.array(new, np.int32)])
-                response = self.encode(text if is_cut_off else text + end, prompt)
-                prediction = exchange.prediction if index == len(chat) - 1 else ""
-                if response:
-                    yield Request(tokens, response, self.encode(prediction, prompt) or ())
+        return chat, turns
+
+    def _changed_tokens(
+        self, tokens: NDArray[np.int32], old: str, new: str
+    ) -> tuple[int, list[int]]:
+        """How many of the `tokens` of `old` begin those of `new`, and the tokens that follow."""
+        start = shared_length(old, new) - _OVERLAP_CHARS
+        if start > 0:
+            before, after = self.encode(old[start:]), self.encode(new[start:])
+            same = shared_length(before, after)
+            ending = before[same - _OVERLAP_TOKENS :]
+            if same >= _OVERLAP_TOKENS and tokens[-len(ending) :].tolist() == ending:
+                return len(tokens) - len(before) + same, after[same:]
+        ids = self.encode(new)
+        same = shared_length(tokens, np.array(ids, np.int32))
+        return same, ids[same:]

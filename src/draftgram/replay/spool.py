@@ -6,7 +6,9 @@ import pickle
 import random
 import tempfile
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
+from draftgram.replay.shared_prompts import SharedPrompts, shared_length
 from draftgram.replay.trace import Conversation
 
 _SAMPLE_SIZE = 64
@@ -27,11 +29,11 @@ class Spool:
         for conversation in conversations:
             if conversation.requests:
                 self._note(conversation)
-                pickle.dump(conversation, self._file, pickle.HIGHEST_PROTOCOL)
+                pickle.dump(_packed(conversation), self._file, pickle.HIGHEST_PROTOCOL)
 
     def __iter__(self) -> Iterator[Conversation]:
         self._file.seek(0)
-        return (pickle.load(self._file) for _ in range(self.conversations))
+        return (_unpacked(*pickle.load(self._file)) for _ in range(self.conversations))
 
     def close(self) -> None:
         self._file.close()
@@ -50,3 +52,18 @@ class Spool:
                     self.sample.append(start)
                 elif (place := self._random.randrange(self._eligible)) < _SAMPLE_SIZE:
                     self.sample[place] = start
+
+
+def _packed(conversation: Conversation) -> tuple[Conversation, list[int]]:
+    """Each prompt loses the start that it shares with the one before, which pickle would copy."""
+    requests = conversation.requests
+    shared = [0, *(shared_length(a.prompt, b.prompt) for a, b in pairwise(requests))]
+    rests = [r._replace(prompt=r.prompt[n:]) for r, n in zip(requests, shared, strict=True)]
+    return conversation._replace(requests=rests), shared
+
+
+def _unpacked(conversation: Conversation, shared: list[int]) -> Conversation:
+    prompts = SharedPrompts()
+    rests = zip(conversation.requests, shared, strict=True)
+    requests = [rest._replace(prompt=prompts.add(n, rest.prompt)) for rest, n in rests]
+    return conversation._replace(requests=requests)
