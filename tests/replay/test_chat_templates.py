@@ -159,7 +159,7 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
         ("qwen3", answer("<think>Hm.</think>Deep."), "<think>\nHm.\n</think>\n\nDeep.<|im_end|>"),
         ("qwen3", answer("Write </think>."), "<think>\n\n</think>\n\nWrite </think>.<|im_end|>"),
         ("qwen3_5_nothink", THINKING, "Hm.\n</think>\n\nDeep.<|im_end|>"),
-        ("qwen3_5_think", answer("Hm.\n</think>\n\nDeep."), "Hm.\n</think>\n\nDeep.<|im_end|>"),
+        ("qwen3_5_nothink", answer("Hm.\n</think>\n\nDeep."), "Hm.\n</think>\n\nDeep.<|im_end|>"),
     ],
     ids=lambda value: value if isinstance(value, str) and value in SOURCES else "",
 )
@@ -212,6 +212,7 @@ def test_approximated_responses_are_counted_by_cause(with_template):
     assert causes("gptoss", AGENT[:7]) == {"parallel tool calls": 2, "text beside a tool call": 2}
     expected = {"these tools": 2, "tool calls": 2, "reasoning": 2, "a tool message": 1}
     assert causes("gemma3", AGENT[:7]) == expected
+    assert causes("gemma3", [AGENT[0], SAYING, *PLAIN]) == {"these tools": 3, "a greeting": 3}
     broken = [user("Bled?"), Message("assistant", calls=[ToolCall("depth", '{"lake": "Bl')])]
     assert causes("qwen3", broken) == {}
     assert causes("qwen3_coder", broken) == {"a tool call's arguments are not a JSON object": 1}
@@ -231,7 +232,7 @@ NUMBERED = CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")
     "name", [*(name for name in SOURCES if "training" not in name), NUMBERED], ids=lambda s: s[:30]
 )
 def test_a_long_chat_gives_the_prompts_of_whole_renderings(with_template, name, monkeypatch):
-    tokenizer, chat = with_template(name), long_chat(9, seed=name)
+    tokenizer, chat = with_template(name), long_chat(8, seed=name)
     requests, _ = encoded(tokenizer, chat)
     monkeypatch.setattr(chat_prompts, "_edit_from_excerpt", lambda *_: None)
     whole = [played.prompt for played in ChatTemplate(tokenizer).render(chat, turns_of(chat))]

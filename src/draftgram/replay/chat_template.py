@@ -44,6 +44,8 @@ class ChatTemplate:
             )
         self._dialect = dialect = cache(partial(Dialect, tokenizer))
         self._writer = cache(lambda has_tools: ResponseWriter(tokenizer, dialect(has_tools)))
+        self._last_tools: tuple[Tools, Tools] = [], []
+        """As they were logged and as they are accepted. Most chats of a log have the same."""
 
     def render(self, chat: list[Message], turns: Sequence[Turn]) -> Iterator[Rendered | Refused]:
         """One result for each turn."""
@@ -51,11 +53,13 @@ class ChatTemplate:
             yield from self._render_alike(chat, list(alike))
 
     def _render_alike(self, chat: list[Message], turns: list[Turn]) -> Iterator[Rendered | Refused]:
-        tools, options = self._accepted(turns[0].tools), _options(turns[0])
+        if turns[0].tools != self._last_tools[0]:
+            self._last_tools = turns[0].tools, self._accepted(turns[0].tools)
+        tools, options = self._last_tools[1], _options(turns[0])
         dialect, writer = self._dialect(bool(tools)), self._writer(bool(tools))
         # Reasoning in the log shows that the server switched it on, if the request did not.
         is_switched = THINKING.keys() & options.keys()
-        if writer.needs_switch_to_think and not is_switched and any(m.reasoning for m in chat):
+        if writer.needs_switch_to_think and not is_switched and any(map(_has_reasoning, chat)):
             options |= THINKING
         options["tools"] = tools or None
         messages, unlisted = chat[: turns[-1].place + 1], set()
@@ -92,6 +96,10 @@ class ChatTemplate:
 
 def _options(turn: Turn) -> dict[str, Any]:
     return {key: turn.options[key] for key in _SAFE_OPTIONS if key in turn.options}
+
+
+def _has_reasoning(message: Message) -> bool:
+    return message.role == "assistant" and bool(message.reasoning or "</think>" in message.content)
 
 
 def _with_listing(messages: list[Message], tools: Tools) -> list[Message]:

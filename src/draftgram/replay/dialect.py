@@ -100,11 +100,15 @@ class Dialect:
         names: dict[str, str] = {}
         after = logged_role = ""
         for message in messages:
-            starts.append((len(chat), set(causes)))
             role, content = message.role, message.content
+            if role == "assistant" and after in ("", "system") and not self._takes(after, role):
+                causes.add("the chat template has no place for a greeting")
+                chat.append({"role": "user", "content": ""})
+            starts.append((len(chat), set(causes)))
             if role == "assistant":
                 chat += self.answer(message, causes)
                 names |= {call.call_id: call.name for call in message.calls}
+            # Two questions in a row are left for the template to judge, as a server leaves them.
             elif self._takes(after, role) or role == logged_role == "user":
                 chat.append(_said(message, names))
             else:
