@@ -19,6 +19,7 @@ import torch
 
 import draftgram as dg
 from draftgram.replay.estimate import merged_tokens_per_step
+from draftgram.replay.outcomes import steps_of
 from draftgram.replay.players import DrafterPlayer, drafts_of
 from draftgram.replay.run import Admission, Draft, Replay, Tokens
 from perf.timer import write_results
@@ -123,7 +124,7 @@ def measure(traces: Workloads, workload: str, listed: Sequence[Any]) -> dict[str
             if case == "alone" and chain:
                 # What `draftgram replay --draft-acceptance` makes of the two drafters' own figures.
                 results[f"{shape}, estimated"] = merged_tokens_per_step(
-                    replay.outcomes, _NEURAL_STEPS, results["neural"]
+                    steps_of(replay.outcomes, 1), _NEURAL_STEPS, results["neural"]
                 )
             if case == "merged":
                 results[f"{shape}, predicted / real"] = player.predicted_tokens / replay.tokens

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 from draftgram.cli import replay
+from draftgram.replay import sample
 from draftgram.replay.estimate import Estimator
 from draftgram.replay.step_times import StepTimes
 from tests.cli.replaying import COLOURS, COUNTING, conversation, quick_start, report, run
@@ -139,23 +140,65 @@ def test_a_log_that_fills_no_batch_still_gets_its_report(report):
     assert (result["estimates"], result["unfilled_concurrencies"]) == ([], [2, 8])
 
 
-@pytest.mark.parametrize("turns", [1, 3])
-def test_a_sample_has_the_rest_of_the_log_in_its_history(report, monkeypatch, tokenizer, turns):
-    # Every response comes twice, far apart, so only the history can draft it.
+@pytest.fixture
+def whole_and_sampled(report, monkeypatch):
+    def estimate(log, options):
+        write_times({1: 0.01, 64: 0.012})
+        (whole,) = report(log, f"{VLLM} {options}")["estimates"]
+        monkeypatch.setattr(replay, "_SAMPLED_TOKENS", 300)
+        monkeypatch.setattr(sample, "_SPAN", 32)
+        (sampled,) = report(log, f"{VLLM} {options}")["estimates"]
+        assert (whole["sampled"], sampled["sampled"]) == (False, True)
+        return whole, sampled
+
+    return estimate
+
+
+def test_a_sample_has_the_text_before_it_in_its_history(whole_and_sampled):
     rng = random.Random(0)
-    words = [word for word in map(tokenizer.decode, range(300, 9000)) if word[1:].isalpha()]
-    texts = ["".join(rng.sample([w for w in words if w[0] == " "], 20)) for _ in range(60)]
-    pairs = [part for number, text in enumerate(2 * texts) for part in (f"{number}:", text)]
-    log = [conversation(*pairs[i : i + 2 * turns]) for i in range(0, len(pairs), 2 * turns)]
-    write_times({1: 0.01, 64: 0.012})
-    whole = report(log, f"{VLLM} --concurrency 2")
-    monkeypatch.setattr(replay, "_SAMPLED_TOKENS", 480)
-    sampled = report(log, f"{VLLM} --concurrency 2")
-    assert (whole["sampled_tokens"], sampled["sampled_tokens"]) == (None, 480)
-    (exact,), (near,) = whole["estimates"], sampled["estimates"]
-    assert near["speed_up"] == pytest.approx(exact["speed_up"], rel=0.05)
-    assert near["warm"]["speed_up"] == pytest.approx(exact["warm"]["speed_up"], rel=0.1)
-    assert 1.4 < near["speed_up"] < 2 < near["warm"]["speed_up"]
+    texts = [noise(rng, rng.randrange(30, 200)) for _ in range(10)]
+    log = [exchange(noise(rng, 3), text) for text in 2 * texts]
+    whole, sampled = whole_and_sampled(log, "--concurrency 2")
+    assert sampled["speed_up"] == pytest.approx(whole["speed_up"], rel=0.1)
+    assert 1.4 < sampled["speed_up"] < 2 < sampled["warm"]["speed_up"]
+
+
+def test_a_sample_knows_no_more_of_requests_in_flight_than_a_server(whole_and_sampled):
+    rng = random.Random(0)
+    groups = [[exchange(noise(rng, 3), noise(rng, 150))] * 4 for _ in range(3)]
+    whole, sampled = whole_and_sampled([record for g in groups for record in g], "--concurrency 4")
+    assert whole["tokens_per_step"] == sampled["tokens_per_step"] == 1
+
+
+def test_a_sample_is_placed_where_it_is_like_the_whole(whole_and_sampled):
+    # The sample's period is that of the log, and only its second span is partly copied.
+    rng = random.Random(0)
+    log = []
+    for _ in range(10):
+        copied = noise(rng, 44)
+        log.append(exchange(copied, copied + noise(rng, 84)))
+    whole, sampled = whole_and_sampled(log, "--concurrency 1")
+    assert sampled["speed_up"] == pytest.approx(whole["speed_up"], rel=0.15)
+
+
+def test_a_sample_resumes_a_grammar_unless_the_response_broke_it(whole_and_sampled):
+    rng = random.Random(0)
+    texts = [" ".join(map(str, noise(rng, 20))) for _ in range(8)]
+    log = [conversation("Say", json.dumps(text), schema={"const": text}) for text in texts]
+    log[4:] = [conversation("Say", text, schema={"const": 1}) for text in texts[4:]]
+    whole, sampled = whole_and_sampled(log, "--concurrency 1 --grammar")
+    assert 1.4 < sampled["speed_up"] == pytest.approx(whole["speed_up"], rel=0.15)
+
+
+def test_drafts_that_pay_only_once_warm_are_advised_as_such(capsys):
+    rng = random.Random(0)
+    texts = [noise(rng, 40) for _ in range(4)]
+    write_times({1: 0.010, 2: 0.015, 3: 0.1})
+    log = [exchange(noise(rng, 3), text) for text in 2 * texts]
+    assert run(log, f"{VLLM} --concurrency 1") == 0
+    row = capsys.readouterr().out.splitlines()[-2]
+    assert row.split()[1] == "1.00x" and float(row.split()[2][:-1]) > 1.2
+    assert "once warm, --speculative-config" in row
 
 
 def test_the_report_is_printed_before_the_estimates_are_made(capsys, monkeypatch):
@@ -186,6 +229,17 @@ def test_beside_a_drafter_only_runs_longer_than_its_guesses_gain(report, engine,
     (more,) = report([conversation(3 * COUNTING, COUNTING), unpredictable], options)["estimates"]
     assert more["gain"] == pytest.approx(12 / (10 if engine == "vllm" else 9))
     assert flag in more["flags"]
+
+
+def test_beside_a_drafter_sglang_is_replayed_with_chains(report):
+    write_times({1: 0.01, 64: 0.01})
+    prompt = " red one two green one three blue one"
+    forks = [conversation(prompt, word + "!") for word in (" two", " three")]
+    options = "--engine sglang --step-times times.json --concurrency 2"
+    (tree,), (chain,) = (
+        report(forks, f"{options} {more}")["estimates"] for more in ("", "--draft-acceptance 0")
+    )
+    assert (tree["tokens_per_step"], chain["tokens_per_step"]) == (2, 4 / 3)
 
 
 def test_a_draft_model_is_replayed_alone_and_merged(capsys, report, tokenizer):

@@ -1,6 +1,7 @@
 """`draftgram replay`, on traces so small that the protocol gives their counts by hand."""
 
 import json
+import re
 import statistics
 import sys
 from pathlib import Path
@@ -59,9 +60,9 @@ def test_a_tree_holds_the_branch_that_a_chain_must_leave_out(report):
 def test_a_prompt_holds_the_earlier_turns(report, monkeypatch, tokenizer):
     prompts, add_request = [], dg.Drafter.add_request
 
-    def note(drafter, slot, prompt, **options):
+    def note(drafter, slot, prompt, *more, **options):
         prompts.append(prompt.tolist())
-        add_request(drafter, slot, prompt, **options)
+        add_request(drafter, slot, prompt, *more, **options)
 
     monkeypatch.setattr(dg.Drafter, "add_request", note)
     trace = [conversation("", "a", "b", "", "c", "d", "e", "f"), {"turns": []}]
@@ -122,13 +123,21 @@ def test_a_request_goes_on_without_a_grammar_that_fails_it(report):
 def test_the_report_in_words_and_the_plot(capsys):
     trace = [conversation(2 * COUNTING, COUNTING)]
     assert run(trace, "--chain --nodes 4 --plot gains.png") == 0
-    headline, totals, source, prompts, time = capsys.readouterr().out.splitlines()
+    headline, totals, source, along, warm, prompts, time = capsys.readouterr().out.splitlines()
     assert headline.startswith("4.000 tokens per step (predicted: ")
     assert totals == "1 requests, 12 tokens, 3 steps"
     assert source.split()[:4] == ["context", "9", "of", "9"]
+    assert along == "along the log: 4.00 4.00 4.00"
+    assert warm == "warm, in its second half: 4.000"
     assert prompts.startswith("24 prompt tokens")
-    assert time.startswith("drafting took ")
+    assert re.fullmatch(r"drafting took [1-9][\d,]* us for each step of the batch, on cpu", time)
     assert imread("gains.png").std() > 0
+
+
+def test_the_second_half_is_that_of_the_conversations_in_flight(report):
+    result = report([conversation("Say", text, "Again", text) for text in (COUNTING, COLOURS)])
+    assert result["along_the_log"][0]["tokens_per_step"] == 1
+    assert result["warm_tokens_per_step"] >= 4
 
 
 def test_a_cold_start_shows_along_the_log(report):

@@ -273,3 +273,18 @@ def test_prompts_share_memory_before_and_after_the_spool(with_template):
     for played in (requests, loaded):
         arrays = {id(request.prompt.base): request.prompt.base.size for request in played}
         assert sum(arrays.values()) < 4 * len(played[-1].prompt)
+
+
+@pytest.mark.parametrize(
+    ("name", "logged", "written"),
+    [
+        ("deepseekv3", "Let me see", "Let me see"),
+        ("deepseekv3", "<think>\nLet me see", "Let me see"),
+        ("nemotron_3_nano", "Let me see", "Let me see"),
+        ("qwen3", "<think>\nLet me see", "<think>\nLet me see"),
+    ],
+)
+def test_reasoning_that_is_cut_off_stays_open(with_template, name, logged, written):
+    chat = [user("Two and two?"), answer(logged)]
+    (turn,) = ChatTemplate(with_template(name)).render(chat, turns_of(chat, is_cut_off=True))
+    assert (turn.response, turn.approximations) == (written, set())

@@ -24,7 +24,14 @@ from draftgram.replay import plot
 from draftgram.replay.engines import ENGINES
 from draftgram.replay.estimate import Estimator, OwnDrafter
 from draftgram.replay.grammar import HINT_MODES, GrammarGuide
-from draftgram.replay.outcomes import Outcome, count_tokens, split, tokens_per_step, warm_part
+from draftgram.replay.outcomes import (
+    Outcome,
+    count_tokens,
+    split,
+    steps_of,
+    tokens_per_step,
+    warm_part,
+)
 from draftgram.replay.overlap import count_held
 from draftgram.replay.players import DrafterPlayer, OtherDrafter
 from draftgram.replay.report import describe_estimates, describe_replay, doubts
@@ -89,7 +96,7 @@ def _run(args: argparse.Namespace) -> int:
                 with players.open(args.batch, nodes) as other:
                     played = sample.play(other, args.batch, other.remember)
                 by_nodes[nodes] = tokens_per_step(played)
-            plot.draw(figure, report, player.calibration, by_nodes)
+            plot.draw(figure, report, player.calibration, by_nodes, sample.is_whole(args.batch))
             figure.suptitle(printable(args.logs[0].name), parse_math=False)
             figure.savefig(args.plot, dpi=120)
     return 0
@@ -166,11 +173,11 @@ def _measure(player: DrafterPlayer, log: Spool, batch: int) -> tuple[dict[str, A
         for gained in iter(replay.step, 0):
             bar.update(gained)
             batch_steps += 1
-    outcomes = replay.outcomes
-    parts = split(outcomes, _PARTS_OF_THE_LOG)
+    steps = steps_of(replay.outcomes, batch)
+    parts = split(steps, _PARTS_OF_THE_LOG)
     report: dict[str, Any] = {
         "tokens_per_step": replay.tokens_per_step,
-        "warm_tokens_per_step": tokens_per_step(warm_part(outcomes)),
+        "warm_tokens_per_step": tokens_per_step(warm_part(steps)),
         "along_the_log": [
             {"until_token": end, "tokens_per_step": tokens_per_step(part)}
             for end, part in zip(accumulate(map(count_tokens, parts)), parts, strict=True)
@@ -191,7 +198,7 @@ def _measure(player: DrafterPlayer, log: Spool, batch: int) -> tuple[dict[str, A
     if player.drafter.corpora.list():
         held = count_held(player.drafter, log.sample)
         report["corpus_overlap"] = {"held": held, "sampled": len(log.sample)}
-    return report, outcomes
+    return report, replay.outcomes
 
 
 def _estimate(
@@ -209,6 +216,5 @@ def _estimate(
         "engine": args.engine,
         "estimates": estimator.estimate(filled, _progress) if filled else [],
         "unfilled_concurrencies": asked[len(filled) :],
-        "sampled_tokens": None if sample.is_whole else sample.tokens,
         "assumptions": list(estimator.assumptions()),
     }

@@ -23,6 +23,7 @@ from draftgram.replay.shared_prompts import shared_length
 
 THINKING = {"enable_thinking": True, "thinking": True}
 """The options by which templates switch reasoning on."""
+NO_REASONING = "the prompt opens reasoning, but the log holds none"
 _USUAL_THOUGHT = "<think>\n", "\n</think>\n\n"
 _INLINE_THOUGHT = re.compile(r"\s*(<think>)?(.*?)</think>(.*)", re.DOTALL)
 _TEXT_MARK = re.compile(f"{SAID}|{THOUGHT}")
@@ -66,6 +67,13 @@ class ResponseWriter:
         inline = None if reasoning else _INLINE_THOUGHT.fullmatch(content)
         if inline and (self._opens_thought(prompt) or (inline[1] and self._knows_thoughts)):
             reasoning, content = inline[2], inline[3]
+        elif not (reasoning or message.calls or "</think>" in content):
+            # It may have ended within its reasoning, on a server that does not set that apart.
+            is_open, thought = self._opens_thought(prompt), content.lstrip().removeprefix("<think>")
+            if thought != content.lstrip() and self._knows_thoughts:
+                return thought.removeprefix("\n" * prompt.endswith("\n")) if is_open else content
+            if is_open and is_cut_off:
+                return content
         # Marks stand in for the texts, which templates search for tags and cut up.
         marked = replace(message, parts=[_marked(content, SAID)])
         marked.reasoning = _marked(reasoning, THOUGHT)
@@ -117,6 +125,8 @@ class ResponseWriter:
         text = self._with_content(text, message, causes)
         if has_thought and not self._knows_thoughts:
             causes.add("the chat template has no form for reasoning")
+        if is_open and not has_thought:
+            causes.add(NO_REASONING)
         if has_thought or is_open:
             return opening * (not is_open) + THOUGHT * has_thought + closing + text
         return text

@@ -34,6 +34,8 @@ class Request(NamedTuple):
     """
     response: list[int]
     prediction: Sequence[int] = ()
+    begun: Sequence[int] = ()
+    """Where a sample has cut into a response, what came before the cut."""
 
 
 class Encoder:

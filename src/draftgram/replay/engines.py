@@ -20,6 +20,7 @@ class Engine(NamedTuple):
 def _vllm_flags(width: int, guesses: int) -> str:
     config: dict[str, Any] = {"method": "draftgram", "num_speculative_tokens": width - 1}
     if guesses:
+        config["model"] = "YOUR_DRAFTER"
         config["speculator_options"] = {"merge": "YOUR_METHOD", "merge_steps": guesses}
     return f"--speculative-config '{json.dumps(config)}'"
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from draftgram import CostCurve
 from draftgram.replay.engines import Engine
-from draftgram.replay.outcomes import Outcome, tokens_per_step, warm_part
+from draftgram.replay.outcomes import Steps, tokens_per_step, warm_part
 from draftgram.replay.players import DrafterPlayer, OtherAlone, PromptLookup
 from draftgram.replay.sample import Sample
 from draftgram.replay.step_times import StepTimes
@@ -24,8 +24,8 @@ from draftgram.replay.step_times import StepTimes
 Progress = Callable[[Sequence[int], str], Iterable[int]]
 
 _LOOKUP_WIDTHS = (2, 3, 4, 6, 9)
-_ANY_BATCH = 8
-"""For drafters whose requests learn nothing from each other."""
+_LOOKUP_BATCH = 8
+"""Any will do, since its requests learn nothing from each other."""
 _DIGITS = 9
 """Rounding errors must not decide between equal speeds."""
 
@@ -62,13 +62,13 @@ class _Speed(NamedTuple):
     load: _Load
 
 
-def merged_tokens_per_step(outcomes: Sequence[Outcome], guesses: int, alone: float) -> float:
+def merged_tokens_per_step(steps: Steps, guesses: int, alone: float) -> float:
     """A cautious figure for our drafts, merged with those of a drafter that gains `alone`.
 
     Both drafters do best on the same easy text. So wherever we gain a long run, the other is taken
     to guess it without fault, and merging saves only the further steps that it needs for that.
     """
-    gains = np.concatenate([outcome.gains for outcome in outcomes])
+    gains = steps["gain"]
     saved = np.maximum(gains / (guesses + 1) - 1, 0).sum()
     return float(max(gains.sum() / (gains.sum() / alone - saved), gains.mean()))
 
@@ -89,32 +89,25 @@ class Estimator:
 
     def estimate(self, concurrencies: Sequence[int], progress: Progress) -> list[dict[str, Any]]:
         # Tokens per step depend little on concurrency, so one replay of each width ranks them.
-        narrowest = self._own.guesses + 1
-        widths = {max(width, narrowest) for width in self._engine.widths}
-        ranked = {
-            width: self._ours(max(concurrencies), width)
-            for width in progress(sorted(widths) if len(widths) > 1 else [], "Sizes of draft")
-        }
-        estimates = []
-        for concurrency in progress(concurrencies, "Concurrencies"):
-            speeds = [self._our_speed(concurrency, played, w) for w, played in ranked.items()]
-            estimates.append(
-                self._at(concurrency, _best(speeds).load.width if speeds else max(widths))
-            )
-        return estimates
+        widths = sorted({max(width, self._own.guesses + 1) for width in self._engine.widths})
+        for width in progress(widths, "Sizes of draft"):
+            self._ours(max(concurrencies), width)
+        return [
+            self._at(concurrency, widths, max(concurrencies))
+            for concurrency in progress(concurrencies, "Concurrencies")
+        ]
 
     def assumptions(self) -> Iterator[str]:
         own = self._own
         yield "drafting n-grams adds nothing to the step times that you gave"
         if not own.guesses:
             return
+        yield f"your drafter guesses a greedy chain of {own.guesses}, not a tree"
         if own.tokens_per_step:
             yield (
-                f"your drafter gains {own.tokens_per_step:.2f} tokens a step on this log, and "
+                f"it gains {own.tokens_per_step:.2f} tokens a step on this log, and "
                 "never errs where n-grams find a long run, which is cautious"
             )
-        else:
-            yield f"your drafter guesses a greedy chain of {own.guesses}"
         if own.seconds:
             yield f"it adds {1e3 * own.seconds:g} ms to a step, at every concurrency"
         else:
@@ -123,39 +116,41 @@ class Estimator:
                 "set --draft-seconds"
             )
 
-    def _at(self, concurrency: int, width: int) -> dict[str, Any]:
-        played, own = self._ours(concurrency, width), self._own
-        today, warm_today = (self._speed_today(concurrency, part) for part in (list, warm_part))
-        ours = self._our_speed(concurrency, played, width)
-        warm = self._our_speed(concurrency, warm_part(played), width)
-        if not (pays := ours.speed_up > today.speed_up):
-            ours, warm = today, warm_today
+    def _at(self, concurrency: int, widths: Sequence[int], ranked_at: int) -> dict[str, Any]:
+        own = self._own
+
+        def best(part: Callable[[Steps], Steps]) -> dict[str, Any]:
+            def speed(batch: int, width: int) -> _Speed:
+                return self._our_speed(concurrency, part(self._ours(batch, width)), width)
+
+            width = _best([speed(ranked_at, width) for width in widths]).load.width
+            alone = own.tokens_per_step or tokens_per_step(part(self._own_alone(concurrency)))
+            today = self._speed(alone, _padded(concurrency, own.guesses + 1), own.seconds)
+            ours = _best([today, speed(concurrency, width)])
+            figures: dict[str, Any] = {
+                "speed_up": ours.speed_up,
+                "tokens_per_step": ours.tokens_per_step,
+                "drafts": ours.load.width - 1,
+                "flags": None if ours is today else self._engine.flags(width, own.guesses),
+                "extrapolated": round(float(ours.load.nodes.max())) > self._times.most_tokens,
+            }
+            if own.guesses:
+                figures["own_drafter"] = {"speed_up": today.speed_up, "tokens_per_step": alone}
+                figures["gain"] = ours.speed_up / today.speed_up
+            return figures
+
         lookups = (self._lookup_speed(concurrency, width) for width in _LOOKUP_WIDTHS)
         lookup = _best([_Speed(1.0, 1.0, _padded(concurrency, 1)), *lookups])
-        estimate = {
+        return {
             "concurrency": concurrency,
             "mean_batch": float(concurrency),
-            "speed_up": ours.speed_up,
-            "tokens_per_step": ours.tokens_per_step,
-            "warm": {"speed_up": warm.speed_up, "tokens_per_step": warm.tokens_per_step},
-            "drafts": ours.load.width - 1,
-            "flags": self._engine.flags(width, own.guesses) if pays else None,
+            **best(np.asarray),
+            "warm": best(warm_part),
             "prompt_lookup": {"speed_up": lookup.speed_up, "drafts": lookup.load.width - 1},
-            "extrapolated": round(float(ours.load.nodes.max())) > self._times.most_tokens,
+            "sampled": not self._sample.is_whole(concurrency),
         }
-        if own.guesses:
-            alone = {"speed_up": today.speed_up, "tokens_per_step": today.tokens_per_step}
-            estimate |= {"own_drafter": alone, "gain": ours.speed_up / today.speed_up}
-        return estimate
 
-    def _speed_today(
-        self, concurrency: int, part: Callable[[list[Outcome]], list[Outcome]]
-    ) -> _Speed:
-        own = self._own
-        gained = own.tokens_per_step or tokens_per_step(part(self._own_alone()))
-        return self._speed(gained, _padded(concurrency, own.guesses + 1), own.seconds)
-
-    def _our_speed(self, concurrency: int, played: list[Outcome], width: int) -> _Speed:
+    def _our_speed(self, concurrency: int, played: Steps, width: int) -> _Speed:
         own, gained = self._own, tokens_per_step(played)
         if own.guesses and own.tokens_per_step:
             gained = merged_tokens_per_step(played, own.guesses, own.tokens_per_step)
@@ -172,10 +167,9 @@ class Estimator:
         plain = float(curve(load.rows))
         # Noise in the timings must not make a step with drafts the cheaper one.
         seconds = np.average(np.maximum(curve(load.nodes), plain), weights=load.shares)
-        speed_up = round(gained * plain / float(seconds + extra_seconds), _DIGITS)
-        return _Speed(min(speed_up, gained), gained, load)
+        return _Speed(gained * round(plain / float(seconds + extra_seconds), _DIGITS), gained, load)
 
-    def _play_ours(self, batch: int, width: int) -> list[Outcome]:
+    def _play_ours(self, batch: int, width: int) -> Steps:
         engine = self._engine
         # Beside a drafter that guesses a chain, a server verifies a chain.
         chain = engine.chain or (self._own.guesses > 0 and not engine.packs)
@@ -183,13 +177,13 @@ class Estimator:
         with self._open_player(batch, width, chain=chain, cost=cost) as player:
             return self._sample.play(player, batch, player.remember)
 
-    def _play_lookup(self, width: int) -> list[Outcome]:
-        return self._sample.play(PromptLookup(width - 1), _ANY_BATCH)
+    def _play_lookup(self, width: int) -> Steps:
+        return self._sample.play(PromptLookup(width - 1), _LOOKUP_BATCH)
 
-    def _play_own_alone(self) -> list[Outcome]:
-        with self._open_player(_ANY_BATCH, 1, chain=True, cost=None) as player:
+    def _play_own_alone(self, batch: int) -> Steps:
+        with self._open_player(batch, 1, chain=True, cost=None) as player:
             assert player.other is not None
-            return self._sample.play(OtherAlone(player.other), _ANY_BATCH)
+            return self._sample.play(OtherAlone(player.other), batch)
 
 
 def _best(speeds: Sequence[_Speed]) -> _Speed:
@@ -201,14 +195,14 @@ def _padded(rows: int, width: int) -> _Load:
     return _Load(rows, width, np.array([rows * width]))
 
 
-def _packed(rows: int, width: int, outcomes: Sequence[Outcome]) -> _Load:
+def _packed(rows: int, width: int, steps: Steps) -> _Load:
     """Rows that share a budget."""
-    return _Load(rows, width, rows * np.concatenate([outcome.mean_sizes for outcome in outcomes]))
+    return _Load(rows, width, rows * steps["mean_size"])
 
 
-def _independent(rows: int, width: int, outcomes: Sequence[Outcome]) -> _Load:
+def _independent(rows: int, width: int, steps: Steps) -> _Load:
     """Rows that each bring what they find. The shares of their sum are a repeated convolution."""
-    sizes = np.concatenate([outcome.sizes for outcome in outcomes])
+    sizes = steps["size"]
     length = rows * width + 1
     shares = np.fft.irfft(np.fft.rfft(np.bincount(sizes) / len(sizes), length) ** rows, length)
     return _Load(rows, width, np.arange(length), shares)

@@ -40,9 +40,11 @@ class GrammarGuide:
                 grammar = self._sampler.grammars.compile(spec, layout="spaced", extra_keys=False)
             except GrammarError:
                 self.refused_schemas += 1
-        self._sampler.add_request(
-            slot, admission.prompt, SamplingParams(temperature=0, grammar=grammar)
-        )
+        params = SamplingParams(temperature=0, grammar=grammar)
+        try:
+            self._sampler.add_request(slot, admission.prompt, params, admission.begun)
+        except GrammarError:
+            self._drop_grammar(slot)
 
     def propose(self, drafter: Drafter, slots: torch.Tensor, **options: Any) -> DraftTree:
         hints = self._sampler.hints(slots, wait=self._mode != "ahead")
@@ -71,5 +73,8 @@ class GrammarGuide:
         results = zip(slots.tolist(), out.counts.tolist(), out.status.tolist(), paths, strict=True)
         for slot, count, status, path in results:
             if status != Status.RUNNING and count <= len(path):
-                self.refused_responses += 1
-                self._sampler.add_request(slot, [0], SamplingParams(temperature=0))
+                self._drop_grammar(slot)
+
+    def _drop_grammar(self, slot: int) -> None:
+        self.refused_responses += 1
+        self._sampler.add_request(slot, [0], SamplingParams(temperature=0))

@@ -66,7 +66,7 @@ class DrafterPlayer:
         options: dict[str, Any] = {"history": self.history}
         if len(admission.prediction):
             options["prediction"] = admission.prediction
-        self.drafter.add_request(slot, admission.prompt, **options)
+        self.drafter.add_request(slot, admission.prompt, admission.begun, **options)
         for helper in (self.guide, self.other):
             if helper:
                 helper.admit(slot, admission)
@@ -80,12 +80,12 @@ class DrafterPlayer:
             options["cost"] = self.cost(len(slots))
         if self.other:
             options["merge"] = self.other.draft(slots, contexts)
-        started = time.perf_counter()
+        started = self._now()
         if self.guide:
             self._tree = self.guide.propose(self.drafter, self._slots, **options)
         else:
             self._tree = self.drafter.propose(self._slots, **options)
-        self._count_time(started)
+        self.seconds += self._now() - started
         self._drafts = drafts_of(self._tree)
         return self._drafts
 
@@ -100,9 +100,9 @@ class DrafterPlayer:
             self.guide.verify(self._slots, self._tree, self._paths(tokens, counts), tokens)
         device = self.drafter.device
         gained = torch.from_numpy(tokens).to(device), torch.tensor(counts, device=device)
-        started = time.perf_counter()
+        started = self._now()
         self.drafter.commit(self._slots, *gained)
-        self._count_time(started)
+        self.seconds += self._now() - started
 
     def finish(self, slot: int) -> None:
         self.drafter.finish_request(slot)
@@ -113,10 +113,10 @@ class DrafterPlayer:
         offsets = np.cumsum([0, *map(len, responses)])
         self.drafter.history.remember(tokens, offsets, namespace_salt(""))
 
-    def _count_time(self, started: float) -> None:
+    def _now(self) -> float:
         if self.drafter.device.type == "cuda":
             torch.cuda.synchronize(self.drafter.device)
-        self.seconds += time.perf_counter() - started
+        return time.perf_counter()
 
     def _paths(self, tokens: Tokens, counts: list[int]) -> list[list[int]]:
         return [

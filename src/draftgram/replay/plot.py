@@ -34,6 +34,7 @@ def draw(
     report: Mapping[str, Any],
     calibration: NDArray[np.float64],
     by_nodes: Mapping[int, float],
+    is_whole_log: bool,
 ) -> None:
     """The first panel has the report's estimates, or else the tokens per step of `by_nodes`."""
     gain_axes, along_axes, source_axes, calibration_axes = figure.subplots(1, 4)
@@ -51,7 +52,8 @@ def draw(
     else:
         places = sorted(by_nodes)
         gain_axes.plot(places, [by_nodes[nodes] for nodes in places], "o-", color=_REAL)
-        gain_axes.set(title="Tokens per step", xlabel="nodes a request, root included")
+        title = "Tokens per step" if is_whole_log else "Tokens per step, in a sample"
+        gain_axes.set(title=title, xlabel="nodes a request, root included")
     gain_axes.set_xscale("log", base=2)
     gain_axes.set_xticks(places, map(str, places))
 

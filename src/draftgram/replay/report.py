@@ -47,11 +47,17 @@ def describe_estimates(report: Mapping[str, Any]) -> Iterator[str]:
             rival = f"{row['prompt_lookup']['speed_up']:14.2f}x"
         yield (
             f"{row['concurrency']:11}{row['speed_up']:10.2f}x{row['warm']['speed_up']:7.2f}x{rival}"
-            f"{row['drafts']:8}  {row['flags'] or 'nothing: n-gram drafts do not pay'}"
+            f"{row['drafts']:8}  {_advice(row)}"
         )
-    if report["sampled_tokens"]:
-        yield "Estimated from a sample: {sampled_tokens:,} of {tokens:,} tokens.".format(**report)
+    if any(row["sampled"] for row in estimates):
+        yield "Estimated from a sample of the log."
     yield from (f"Assumed: {assumption}." for assumption in report["assumptions"])
+
+
+def _advice(row: Mapping[str, Any]) -> str:
+    if not row["flags"] and row["warm"]["flags"]:
+        return f"once warm, {row['warm']['flags']}"
+    return row["flags"] or "nothing: n-gram drafts do not pay"
 
 
 def doubts(report: Mapping[str, Any]) -> Iterator[str]:
@@ -64,7 +70,7 @@ def doubts(report: Mapping[str, Any]) -> Iterator[str]:
     for concurrency in report.get("unfilled_concurrencies", ()):
         yield f"no estimate for concurrency {concurrency}: the log is too short to fill the batch"
     for row in report.get("estimates", ()):
-        if row["extrapolated"]:
+        if row["extrapolated"] or row["warm"]["extrapolated"]:
             yield (
                 f"at concurrency {row['concurrency']}, steps have more tokens than any that was "
                 "timed, so their cost is a guess"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -22,6 +21,8 @@ class Admission(NamedTuple):
     prompt: Tokens
     schema: Any = None
     prediction: Sequence[int] = ()
+    begun: Sequence[int] = ()
+    """What it has generated already."""
 
 
 class Draft(NamedTuple):
@@ -78,21 +79,17 @@ class Replay:
         self.requests = self.tokens = self.nodes = 0
         self.steps = 0
         """Summed over requests."""
+        self.outcomes: list[Outcome] = []
+        """One for each conversation."""
         self._player = player
         waiting = iter(conversations)
         self._queues = [self._requests(waiting) for _ in range(batch)]
-        self._outcomes: list[list[Outcome]] = []
         self._free = list(range(batch))
         self._playing: dict[int, _Playing] = {}
 
     @property
     def tokens_per_step(self) -> float:
         return self.tokens / self.steps
-
-    @property
-    def outcomes(self) -> list[Outcome]:
-        """One for each request, in the log's order."""
-        return [outcome for conversation in self._outcomes for outcome in conversation]
 
     def run(self) -> Replay:
         while self.step():
@@ -111,9 +108,7 @@ class Replay:
         for row, draft in zip(rows, drafts, strict=True):
             counts.append(advance(draft, row.text, row.length))
             row.length += counts[-1]
-            row.outcome.gains.append(counts[-1])
-            row.outcome.sizes.append(len(draft.tokens) + 1)
-            row.outcome.mean_sizes.append(nodes / len(slots))
+            row.outcome.add(counts[-1], len(draft.tokens) + 1, nodes / len(slots))
         self._player.commit(slots, [row.text[: row.length] for row in rows], counts)
         for slot, row in zip(slots, rows, strict=True):
             if row.length == len(row.text):
@@ -128,16 +123,14 @@ class Replay:
     def _admit(self) -> None:
         for slot in self._free:
             if upcoming := next(self._queues[slot], None):
-                request, schema, outcome = upcoming
-                self._player.admit(slot, Admission(request.prompt, schema, request.prediction))
-                text = np.concatenate([request.prompt, request.response], dtype=np.int32)
-                self._playing[slot] = _Playing(text, len(request.prompt), outcome)
+                (prompt, response, prediction, begun), schema, outcome = upcoming
+                self._player.admit(slot, Admission(prompt, schema, prediction, begun))
+                text = np.concatenate([prompt, [*begun, *response]], dtype=np.int32)
+                self._playing[slot] = _Playing(text, len(text) - len(response), outcome)
                 self.requests += 1
         self._free.clear()
 
     def _requests(self, waiting: Iterator[Conversation]) -> Iterator[tuple[Request, Any, Outcome]]:
         for requests, schema in waiting:
-            outcomes = [Outcome(array("H"), array("H"), array("f")) for _ in requests]
-            self._outcomes.append(outcomes)
-            for request, outcome in zip(requests, outcomes, strict=True):
-                yield request, schema, outcome
+            self.outcomes.append(outcome := Outcome())
+            yield from ((request, schema, outcome) for request in requests)
