@@ -14,8 +14,9 @@ from draftgram.corpus.pacing import paced
 from draftgram.kernels.errors import CorpusError
 
 Line: TypeAlias = tuple[int, str]
-"""A line's number and its text. A very long line comes in several parts, all with one number."""
+"""Some whole lines, after the first one's number. A very long line comes in several parts."""
 
+_BLOCK_CHARS = 1 << 14
 _MAX_PART_CHARS = 1 << 20
 _HEAD_BYTES = 4096
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
@@ -46,13 +47,17 @@ def text_lines(name: str, stream: io.BufferedReader, encoding: str | None) -> It
     text = io.TextIOWrapper(stream, encoding, _MARK_BAD_BYTES)
     number = 1
     try:
-        for part in paced(iter(lambda: text.readline(_MAX_PART_CHARS), "")):
-            if _BAD_BYTES in part:
-                raise UnicodeError
-            if "\0" in part:
-                raise CorpusError(f"{name}, line {number}: a NUL character, which is not text")
-            yield number, part.lstrip("\ufeff") if number == 1 else part
-            number += part.endswith("\n")
+        for block in paced(iter(lambda: text.read(_BLOCK_CHARS), "")):
+            block += text.readline(_MAX_PART_CHARS)
+            is_sound = _BAD_BYTES not in block and "\0" not in block
+            # The lines before a fault are still read.
+            for part in [block] if is_sound else io.StringIO(block):
+                if _BAD_BYTES in part:
+                    raise UnicodeError
+                if "\0" in part:
+                    raise CorpusError(f"{name}, line {number}: a NUL character, which is not text")
+                yield number, part.lstrip("\ufeff") if number == 1 else part
+                number += part.count("\n")
     except UnicodeError:
         raise CorpusError(
             f"{name}, line {number}: not valid {encoding.removesuffix('-sig').upper()}: save the "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,24 +11,25 @@ import xxhash
 from cachetools import LRUCache
 
 from draftgram.corpus.index.documents import SEPARATOR
-from draftgram.corpus.readers.exchange import Exchange
+from draftgram.corpus.readers.exchange import Exchange, LeftOut
 from draftgram.corpus.readers.fields import (
     BadRecord,
     Document,
     as_json,
-    describe,
     first,
     is_id_list,
     kind,
     token_ids,
 )
 from draftgram.corpus.readers.messages import Message, is_message, is_message_list, read_messages
-from draftgram.corpus.readers.shapes import Fields, has_inner_request, read_record
+from draftgram.corpus.readers.pairs import has_inner_request
+from draftgram.corpus.readers.shapes import LOG_KEYS, Fields, Lines, clues, read_record
 from draftgram.corpus.readers.trace_format import Trace
 
 _TEXT_FIELDS = ("text", "content", "messages", "conversations", "documents")
 _CHATS = ("messages", "conversations")
 _ID_FIELDS = ("input_ids", "token_ids", "tokens")
+_NOT_PLAIN = LOG_KEYS | {"role", "from", "type"}
 _REMEMBERED = 1 << 16
 
 
@@ -37,41 +38,50 @@ class DocumentFinder:
 
     def __init__(self, fields: Fields, prefer_ids: bool) -> None:
         self._fields = fields
+        self._is_named = bool(fields.prompt or fields.response)
         self._prefer_ids = prefer_ids
+        self._keys = _ID_FIELDS + _TEXT_FIELDS if prefer_ids else _TEXT_FIELDS + _ID_FIELDS
         self._seen: LRUCache[bytes, bool] = LRUCache(_REMEMBERED)
         self.unanswered: Counter[str] = Counter()
         """The requests that gave no response to index, by cause."""
+        self.left_out = LeftOut()
 
-    def documents(self, value: Any) -> Iterator[Document]:
+    def documents(self, value: Any) -> Iterable[Document]:
+        if isinstance(value, str):
+            return (value,)
         if isinstance(value, dict):
-            yield from self._object_documents(value)
-        elif isinstance(value, str):
-            yield value
-        elif is_id_list(value):
-            yield from _split_ids(value)
-        elif isinstance(value, list):
-            if len(value) > 1 and all(isinstance(item, str) and item.isdecimal() for item in value):
-                raise BadRecord("token ids must be integers, without quotes")
-            for element in value:
-                yield from self.documents(element)
-        else:
+            if not self._is_named and _NOT_PLAIN.isdisjoint(value):
+                return self._plain_documents(value)
+            return self._object_documents(value)
+        if isinstance(value, Lines):
+            logged = value.shape.read(value.records)
+            return [part for exchange in logged for part in self._exchange_documents(exchange)]
+        if is_id_list(value):
+            return _split_ids(value)
+        if not isinstance(value, list):
             raise BadRecord(f"expected text, token ids or chat messages, not {kind(value)}")
+        if len(value) > 1 and all(isinstance(item, str) and item.isdecimal() for item in value):
+            raise BadRecord("token ids must be integers, without quotes")
+        return (document for element in value for document in self.documents(element))
 
     def _object_documents(self, record: Any) -> Iterator[Document]:
-        named = self._fields.prompt or self._fields.response
-        if not named and is_message(record) and "messages" not in record:
-            yield from (text for message in read_messages([record]) for text in message.texts())
+        named = self._is_named
+        if not named and "messages" not in record and is_message(record):
+            exchange = Exchange(read_messages([record]), is_transcript=True)
+            yield from self._exchange_documents(exchange)
             return
         text = None if named else first(record, ("text", "content"))
         try:
             logged = read_record(record, self._fields)
         except BadRecord:
-            # Beside a text, fields with a log's names may mean something else.
-            if named or not (isinstance(text, str) or isinstance(record.get("documents"), list)):
+            # Beside a document, fields with a log's names may mean something else.
+            if named or not _has_document(record):
                 raise
             logged = None
+            self.left_out["a log's field of another shape beside a document"] += 1
         if isinstance(logged, Trace):
-            yield from (part for turn in logged.turns for part in (turn.prompt, turn.response))
+            found: list[Document] = [part for turn in logged.turns for part in turn[:2]]
+            yield from self._or_own(found, record)
         elif logged is None or (not named and self._ids_are_all(record, logged)):
             yield from self._plain_documents(record)
         else:
@@ -79,9 +89,18 @@ class DocumentFinder:
             if isinstance(text, str) and text not in found and not self._prefer_ids:
                 # Data sets often hold a record's parts and, as `text`, all of them in one.
                 found = [text, *(p for p in found if not (isinstance(p, str) and p in text))]
-            yield from found
             if not named:
-                yield from self._beside_the_log(record, logged)
+                found += self._beside_the_log(record, logged)
+            yield from found if named else self._or_own(found, record)
+
+    def _or_own(self, found: list[Document], record: dict[str, Any]) -> Iterable[Document]:
+        """The record's own document, if its log gives none, or text that nothing can tokenize."""
+        if not found:
+            is_own = _has_document(record) and isinstance(first(record, _TEXT_FIELDS), str | list)
+        else:
+            has_text = self._prefer_ids and any(isinstance(part, str) for part in found)
+            is_own = has_text and is_id_list(first(record, _ID_FIELDS))
+        return self._plain_documents(record) if is_own else found
 
     def _beside_the_log(self, record: dict[str, Any], logged: list[Exchange]) -> Iterator[Document]:
         """A record's own lists count even if its other fields have a log's names."""
@@ -119,23 +138,27 @@ class DocumentFinder:
             return not any(response.ids for response in responses)
         return not responses and first(record, _TEXT_FIELDS) is None
 
-    def _plain_documents(self, record: dict[str, Any]) -> Iterator[Document]:
-        keys = _ID_FIELDS + _TEXT_FIELDS if self._prefer_ids else _TEXT_FIELDS + _ID_FIELDS
-        present = [key for key in keys if key in record]
+    def _plain_documents(self, record: dict[str, Any]) -> Iterable[Document]:
+        for key in self._keys:
+            if (value := record.get(key)) is None:
+                continue
+            if key in _ID_FIELDS and isinstance(value, list):
+                return _split_ids(value)
+            if key in _TEXT_FIELDS and isinstance(value, str | list):
+                return self.documents(value)
+        present = [key for key in self._keys if key in record]
         if not present:
             raise BadRecord(
                 "the object is no log, and has no text, messages or input_ids field: "
-                f"name the one to read (`field=`, `--field`); {describe(record)}"
+                f"name the one to read (`field=`, `--field`); {clues(record)}"
             )
-        for key in present:
-            if key in _ID_FIELDS and isinstance(record[key], list):
-                return _split_ids(record[key])
-            if key in _TEXT_FIELDS and isinstance(record[key], str | list):
-                return self.documents(record[key])
         wanted = "token ids" if present[0] in _ID_FIELDS else "text or an array"
         raise BadRecord(f"field {present[0]!r} must hold {wanted}, not {kind(record[present[0]])}")
 
     def _exchange_documents(self, exchange: Exchange) -> Iterator[Document]:
+        self.left_out.add(exchange)
+        if exchange.is_empty:
+            return
         if exchange.tools and not self._prefer_ids:
             tools = [as_json(tool) for tool in exchange.tools]
             if not self._seen_before(xxhash.xxh3_128_digest(ascii(tools).encode())):
@@ -151,7 +174,8 @@ class DocumentFinder:
                 yield from _split_ids(ids)
             elif message:
                 yield from message.texts()
-        is_transcript = exchange.messages and exchange.messages[-1].role != "user"
+        is_answered = exchange.messages and exchange.messages[-1].role != "user"
+        is_transcript = exchange.is_transcript or is_answered
         is_batch_input = exchange.batch_id and exchange.responses is None
         is_expected = exchange.responses is not None or not (is_transcript or is_batch_input)
         if not exchange.responses and (exchange.failure or is_expected):
@@ -178,6 +202,11 @@ class DocumentFinder:
         seen = digest in self._seen
         self._seen[digest] = True
         return seen
+
+
+def _has_document(record: dict[str, Any]) -> bool:
+    own = first(record, ("text", "content", "documents"))
+    return isinstance(own, str | list) or is_id_list(first(record, _ID_FIELDS))
 
 
 def _split_ids(values: list[Any]) -> Iterator[list[int]]:

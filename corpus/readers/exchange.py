@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from draftgram.corpus.readers.fields import as_object, first
 from draftgram.corpus.readers.messages import Message, read_messages, read_tools
 from draftgram.corpus.readers.responses import Response
+
+_MAX_NAMES = 20
 
 
 @dataclass
@@ -28,15 +31,43 @@ class Exchange:
     template_options: dict[str, Any] = field(default_factory=dict)
     batch_id: str | None = None
     """Pairs a line of a batch's input with one of its output."""
+    is_transcript: bool = False
+    """The chat is complete, so its last message awaits no response."""
+    unknown: list[str] = field(default_factory=list)
+    """The names of what was left out of the record, apart from its messages."""
 
     @property
     def has_prompt(self) -> bool:
         return bool(self.messages or self.text or self.ids)
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the record held only what is unknown."""
+        has_outcome = self.responses is not None or self.failure or self.batch_id
+        return bool(self.unknown) and not (self.has_prompt or has_outcome)
+
+
+class LeftOut(Counter[str]):
+    """Counts what the reader does not know, by name."""
+
+    def add(self, exchange: Exchange) -> None:
+        answers = [answer.message for answer in exchange.responses or () if answer.message]
+        names = [name for m in (*(exchange.messages or ()), *answers) for name in m.unknown]
+        for name in (*exchange.unknown, *names):
+            self[name if name in self or len(self) < _MAX_NAMES else "others"] += 1
+
+    def note(self) -> str:
+        names = ", ".join(f"{name} ({count:,})" for name, count in self.most_common())
+        return names and (
+            f"left out what is unknown or missing: {names}. If it holds text, name that with "
+            "--field, --prompt-field or --response-field"
+        )
+
 
 def read_options(exchange: Exchange, request: dict[str, Any]) -> None:
     request = {**as_object(request.get("sampling_params")), **request}
-    exchange.tools = read_tools(first(request, ("tools", "functions")))
+    config = as_object(request.get("toolConfig") or request.get("config"))
+    exchange.tools = read_tools(first(request, ("tools", "functions")) or config.get("tools"))
     exchange.template_options = as_object(request.get("chat_template_kwargs"))
     if predicted := as_object(request.get("prediction")).get("content"):
         (message,) = read_messages([{"role": "assistant", "content": predicted}])

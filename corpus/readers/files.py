@@ -62,13 +62,12 @@ def read_corpus(
         for document in filter(None, reader.read(path, progress)):
             empty = False
             yield document
-        unanswered = interpreter.unanswered()
+        notes = interpreter.notes()
         if empty:
-            note = reader.why_empty() + (unanswered and f"; {unanswered}")
-            raise CorpusError(f"{path} holds no documents{note}")
+            raise CorpusError("; ".join([f"{path} holds no documents{reader.why_empty()}", *notes]))
         reader.warn()
-        if unanswered:
-            warnings.warn(printable(f"{path}: {unanswered}"), stacklevel=2)
+        for note in notes:
+            warnings.warn(printable(f"{path}: {note}"), stacklevel=2)
 
     return tokenize(documents(), tokenizer)
 
@@ -97,7 +96,7 @@ class _Documents:
 
     def records(self, records: Iterator[Record]) -> Iterator[Document]:
         for record in records:
-            with reading(record):
+            try:
                 for document in self._finder.documents(record.value):
                     if document and isinstance(document, str):
                         if not self._has_tokenizer:
@@ -105,6 +104,10 @@ class _Documents:
                         if fault := text_fault(document):
                             raise BadRecord(fault)
                     yield document
+            except (BadRecord, RecursionError):
+                # Entering this for every record would take longer than parsing a short one.
+                with reading(record):
+                    raise
 
     def text(self, name: str, lines: Iterator[Line]) -> Iterator[Document]:
         for part in split_text(text for _, text in lines):
@@ -119,7 +122,8 @@ class _Documents:
         list(DocumentFinder(self._fields, not self._has_tokenizer).documents(value))
         return True
 
-    def unanswered(self) -> str:
+    def notes(self) -> list[str]:
         counts = self._finder.unanswered
         causes = ", ".join(f"{cause} ({count:,})" for cause, count in counts.most_common(5))
-        return causes and f"{counts.total():,} request(s) have no response to index: {causes}"
+        unanswered = causes and f"{counts.total():,} request(s) have no response to index: {causes}"
+        return [*filter(None, (unanswered, self._finder.left_out.note()))]

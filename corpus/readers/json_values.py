@@ -27,6 +27,7 @@ _NUMBERS = re.compile(r"(?:-?(?:0|[1-9][0-9]{0,18}),\s*)+")
 _CUT_EMOJI = re.compile(r"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 _CUT_EMOJI_OR_BACKSLASH = re.compile(rf"(\\\\)|{_CUT_EMOJI.pattern}")
 _BROKEN_STRING = "the line ends inside a string, or has a raw tab in one"
+_LINE_DECODER = json.JSONDecoder()
 # Python and pandas write NaN for a value that is missing.
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 
@@ -44,23 +45,25 @@ class Value(NamedTuple):
 
 def json_values(name: str, lines: Iterator[Line]) -> Iterator[Value]:
     """A top-level array gives its elements, unless it is a list of token ids."""
-    for number, text in lines:
-        text = text.lstrip(_PADDING)
-        if stamp := _LOG_TIME.match(text):
-            text = text[stamp.end() :]
-        if not text:
-            continue
-        try:
-            value = json.loads(text.rstrip(_PADDING))
-        except (ValueError, RecursionError):
-            break
-        if isinstance(value, list) and value and not _is_token_id(value[0]):
-            yield from (Value(number, element, number) for element in value)
-        else:
-            yield Value(number, value)
-    else:
-        return
-    yield from paced(_Scanner(name, number, chain([(number, text)], lines)).values())
+    for start, block in lines:
+        for number, text in enumerate(block.split("\n"), start):
+            text = text.strip(_PADDING)
+            if not text:
+                continue
+            if text[0] == "[" and (stamp := _LOG_TIME.match(text)):
+                text = text[stamp.end() :]
+            try:
+                value, end = _LINE_DECODER.raw_decode(text)
+            except (ValueError, RecursionError):
+                end = 0
+            if end < len(text):
+                rest = block.split("\n", number - start)[-1]
+                yield from paced(_Scanner(name, number, chain([(number, rest)], lines)).values())
+                return
+            if isinstance(value, list) and value and not _is_token_id(value[0]):
+                yield from (Value(number, element, number) for element in value)
+            else:
+                yield Value(number, value)
 
 
 def _is_token_id(value: Any) -> bool:

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from draftgram.corpus.readers.exchange import Exchange
-from draftgram.corpus.readers.fields import as_object
+from draftgram.corpus.readers.fields import as_list, as_object
 
 # LiteLLM logs every call that passes through it, and names each by its route.
 _NOT_GENERATION = re.compile(
@@ -14,7 +14,7 @@ _NOT_GENERATION = re.compile(
 )
 # SGLang's --log-requests-level 2 keeps this much of each end of a long text or list.
 _SGLANG_KEPT = 1024
-SHORTENED = "shortened by the logger"
+_SHORTENED = "shortened by the logger"
 
 
 def is_other_call(record: dict[str, Any]) -> bool:
@@ -29,21 +29,37 @@ def check_litellm(exchange: Exchange, record: dict[str, Any]) -> None:
         exchange.messages = exchange.text = exchange.responses = None
         exchange.failure = "redacted by the logger"
     elif any("litellm_truncated" in text for text in texts):
-        exchange.failure = exchange.failure or SHORTENED
+        exchange.failure = exchange.failure or _SHORTENED
     elif str(record.get("cache_hit")).lower() == "true":
         exchange.failure = exchange.failure or "answered from a cache"
     elif exchange.responses is None:
         exchange.responses = []
 
 
-def is_shortened(record: dict[str, Any]) -> bool:
+def sglang_fault(record: dict[str, Any]) -> str | None:
+    """Says why a line of SGLang's log does not hold the whole request, if so."""
     if record.get("event") != "request.finished":
-        return False
-    outputs = record["out"] if isinstance(record.get("out"), list) else [record.get("out")]
-    return any(
+        return None
+    outputs = [as_object(output) for output in as_list(record.get("out"))]
+    if any(
         isinstance(value, str | list)
         and len(value) > 2 * _SGLANG_KEPT
         and value[_SGLANG_KEPT:-_SGLANG_KEPT] in ("...", ["..."])
-        for side in map(as_object, (record.get("obj"), *outputs))
+        for side in (as_object(record.get("obj")), *outputs)
         for value in map(side.get, ("text", "input_ids", "output_ids"))
-    )
+    ):
+        return _SHORTENED
+    if as_object(record.get("obj")).get("stream") is not False and any(map(_is_delta, outputs)):
+        return "only the last delta was logged: turn off --incremental-streaming-output"
+    return None
+
+
+def _is_delta(output: dict[str, Any]) -> bool:
+    count = as_object(output.get("meta_info")).get("completion_tokens")
+    ids, text = output.get("output_ids"), output.get("text")
+    if not isinstance(count, int):
+        return False
+    # The end token may be counted, but left out.
+    if isinstance(ids, list):
+        return len(ids) < count - 1
+    return isinstance(text, str) and len(text.encode(errors="replace")) < count - 1

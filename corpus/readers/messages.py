@@ -1,4 +1,4 @@
-"""Chat messages in one form, from OpenAI's two APIs, Anthropic's and ShareGPT."""
+"""Chat messages in one form, whichever API or data set they come from."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ import xxhash
 from draftgram.corpus.readers.fields import (
     BadRecord,
     as_json,
+    as_list,
     as_object,
     describe,
     first,
     kind,
     unpacked,
 )
+from draftgram.corpus.readers.parts import is_plain_json, read_part
 
 _ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
     "developer": "system",
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "ai"), "assistant"),
@@ -30,10 +33,13 @@ _CALLING_ROLES = ("function_call", "tool_call")
 _CONTENT_FIELDS = ("content", "value", "text", "refusal", "parts")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _CALL_FIELDS = ("tool_calls", "function_call")
-# Items of the Responses API, and blocks in Anthropic's messages.
-_CALL_TYPES = ("function_call", "custom_tool_call", "tool_use")
-_RESULT_TYPES = ("function_call_output", "custom_tool_call_output", "tool_result")
-_REASONING_TYPES = ("reasoning", "thinking")
+_SAYING_FIELDS = frozenset((*_CONTENT_FIELDS, *_REASONING_FIELDS, *_CALL_FIELDS))
+_SILENT_FIELDS = ("role", "from", "id", "type", "name", "model", "status", "finish_reason")
+# These items stand in a chat without a message around them.
+_ITEM_TYPES = (
+    *("function_call", "custom_tool_call", "local_shell_call", "tool_use", "reasoning"),
+    *("function_call_output", "custom_tool_call_output", "tool_result"),
+)
 
 
 class ToolCall(NamedTuple):
@@ -57,6 +63,8 @@ class Message:
     calls: list[ToolCall] = field(default_factory=list)
     call_id: str = ""
     """The call that a tool's message answers."""
+    unknown: tuple[str, ...] = ()
+    """The names of what was left out of it."""
 
     @property
     def content(self) -> str:
@@ -64,6 +72,8 @@ class Message:
         return ("" if self.role == "assistant" else "\n").join(self.parts)
 
     def texts(self) -> list[str]:
+        if not (self.reasoning or self.calls):
+            return [*filter(None, self.parts)]
         return [*filter(None, (self.reasoning, *self.parts, *map(ToolCall.text, self.calls)))]
 
     def digest(self) -> bytes:
@@ -77,7 +87,7 @@ def is_message(value: Any) -> bool:
     return isinstance(value, dict) and (
         value.get("role") is not None
         or ("from" in value and "value" in value)
-        or value.get("type") in (*_CALL_TYPES, *_RESULT_TYPES, "reasoning")
+        or value.get("type") in _ITEM_TYPES
     )
 
 
@@ -106,84 +116,98 @@ def absorb(message: Message, more: Message) -> None:
     message.reasoning += more.reasoning
     message.parts += more.parts
     message.calls += more.calls
+    message.unknown += more.unknown
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:
     """Tool definitions, in the form of OpenAI's chat API, which chat templates expect."""
-    value = unpacked(value)
     tools = []
-    for tool in map(as_object, value if isinstance(value, list) else [value]):
-        function = as_object(tool.get("function")) or tool
+    for tool in map(as_object, _declarations(unpacked(value))):
+        function = as_object(first(tool, ("function", "toolSpec"))) or tool
+        schema = first(function, ("parameters", "input_schema", "parametersJsonSchema"))
+        schema = as_object(function.get("inputSchema")).get("json") if schema is None else schema
         if function.get("name"):
             definition = {
                 "name": function["name"],
                 "description": function.get("description"),
-                "parameters": unpacked(first(function, ("parameters", "input_schema"))),
+                "parameters": unpacked(schema),
             }
             definition = {key: part for key, part in definition.items() if part is not None}
             tools.append({"type": "function", "function": definition})
     return tools
 
 
-def _item_messages(item: Any) -> Iterator[Message]:
+def _declarations(tools: Any) -> Iterator[Any]:
+    """Gemini groups several functions in one tool."""
+    for tool in as_list(tools):
+        group = first(as_object(tool), ("functionDeclarations", "function_declarations"))
+        yield from as_list(group or tool)
+
+
+def _item_messages(item: Any) -> list[Message]:
     if not isinstance(item, dict):
         raise BadRecord(f"a message must be an object, not {kind(item)}")
+    if len(item) == 2:
+        # Most messages are a usual role and a text.
+        role, text = item.get("role") or item.get("from"), item.get("content") or item.get("value")
+        if type(text) is type(role) is str and text and role in _ROLES:
+            return [Message(_ROLES[role], [text], "", [])]
     role = first(item, ("role", "from"))
     if role is None and "type" in item:
         # An item of the Responses API is a content part without a message around it.
         item, role = {"content": [item]}, "assistant"
-    if not any(key in item for key in (*_CONTENT_FIELDS, *_REASONING_FIELDS, *_CALL_FIELDS)):
-        if role == "assistant":
-            return  # Loggers that leave out nulls write an empty response so.
+    if _SAYING_FIELDS.isdisjoint(item):
+        if role in ("assistant", "model"):
+            # Loggers that leave out nulls write an empty response so.
+            odd = [k for k in item if k not in _SILENT_FIELDS and item[k] and type(item[k]) is str]
+            return [Message("assistant", unknown=(f"the message's field {k!r:.40}",)) for k in odd]
         raise BadRecord(f"the message has no content; {describe(item)}")
     if role is None:
         raise BadRecord(f"the message has no role; {describe(item)}")
     role = str(role).strip().lower()
-    content = first(item, _CONTENT_FIELDS)
+    content = next((item[k] for k in _CONTENT_FIELDS if item.get(k) not in (None, "", [])), None)
     if role in _CALLING_ROLES:
         calls = unpacked(content)
         calls = {"arguments": calls} if isinstance(calls, str) else calls
-        yield Message("assistant", calls=_calls(calls))
-        return
-    message = Message(_ROLES.get(role, role), call_id=str(item.get("tool_call_id") or ""))
-    message.reasoning = "".join(_texts(first(item, _REASONING_FIELDS)))
-    results = []
-    for part in content if isinstance(content, list) else [content]:
-        part_type = part.get("type") if isinstance(part, dict) else None
-        if part_type in _CALL_TYPES:
-            message.calls += _calls(part)
-        elif part_type in _RESULT_TYPES:
-            call_id = str(first(part, ("call_id", "tool_use_id")) or "")
-            texts = _texts(first(part, ("output", "content")))
-            results.append(Message("tool", texts, call_id=call_id))
-        elif part_type in _REASONING_TYPES:
-            thought = (
-                first(part, ("thinking", "text")) or part.get("content") or part.get("summary")
-            )
-            message.reasoning += "".join(_texts(thought))
-        else:
-            message.parts += _texts(part, is_result=message.role == "tool")
+        return [Message("assistant", calls=_calls(calls))]
+    call_id = item.get("tool_call_id") or next(iter(as_list(item.get("tool_call_ids"))), "")
+    message = Message(_ROLES.get(role, role), call_id=str(call_id))
+    results: list[Message] = []
+    _add_content(message, first(item, _REASONING_FIELDS), results, is_reasoning=True)
+    if message.role == "tool" and isinstance(content, dict) and read_part(content)[0] == "unknown":
+        content = as_json(content)
+    _add_content(message, content, results)
     message.calls += _calls(unpacked(item.get("tool_calls") or item.get("function_call")))
-    yield from results
-    if message.texts() or not results:
-        yield message
+    if results and not message.texts():
+        results[-1].unknown += message.unknown
+        return results
+    return [*results, message]
 
 
-def _texts(content: Any, is_result: bool = False) -> list[str]:
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        text = first(part, _text_fields(part)) if isinstance(part, dict) else part
-        if is_result and part is not None and not isinstance(text, str):
-            # Data sets keep a tool's answer as the JSON value that it was.
-            text = None if isinstance(part, dict) and "type" in part else as_json(part)
-        if text is not None and not isinstance(text, str):
-            raise BadRecord(f"a message's content must be text, not {kind(text)}")
-        texts += [text] if text else []
-    return texts
-
-
-def _text_fields(part: dict[str, Any]) -> tuple[str, ...]:
-    return ("text", "content", "value") if part.get("type") == "text" else ("text", "refusal")
+def _add_content(
+    message: Message, content: Any, results: list[Message], *, is_reasoning: bool = False
+) -> None:
+    """The results of tools become messages of their own."""
+    for part in as_list(content):
+        if message.role == "tool" and is_plain_json(part):
+            part = as_json(part)
+        if isinstance(part, dict):
+            holds, held = read_part(part)
+            if holds == "call":
+                message.calls += _calls(held)
+            elif holds == "result":
+                results.append(Message("tool", call_id=str(held[0] or "")))
+                _add_content(results[-1], held[1], results)
+            elif holds == "unknown":
+                message.unknown += (held,)
+            else:
+                _add_content(message, held, results, is_reasoning=is_reasoning or holds != "text")
+        elif not isinstance(part, str | None):
+            raise BadRecord(f"a message's content must be text, not {kind(part)}")
+        elif part and is_reasoning:
+            message.reasoning += part
+        elif part:
+            message.parts.append(part)
 
 
 def _calls(value: Any) -> list[ToolCall]:
@@ -192,9 +216,10 @@ def _calls(value: Any) -> list[ToolCall]:
         function = first(call, ("function", "custom")) or call if isinstance(call, dict) else None
         if not isinstance(function, dict):
             raise BadRecord("tool_calls must hold objects")
-        arguments = first(function, ("arguments", "input", "args", "parameters"))
+        arguments = first(function, ("arguments", "input", "args", "parameters", "action"))
         if not isinstance(arguments, str):
             arguments = "" if arguments is None else as_json(arguments)
-        call_id = str(first(call, ("call_id", "id")) or "")
-        calls.append(ToolCall(str(function.get("name") or ""), arguments, call_id))
+        call_id = str(first(call, ("call_id", "id", "toolUseId")) or "")
+        name = function.get("name") or ("local_shell" if "action" in function else "")
+        calls.append(ToolCall(str(name), arguments, call_id))
     return calls

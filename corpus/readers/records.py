@@ -10,24 +10,28 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, groupby, islice, tee
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, BinaryIO, Generic, Literal, Protocol, TypeVar
 
 from draftgram.corpus.pacing import paced
 from draftgram.corpus.paths import PathLike, locate, open_file
 from draftgram.corpus.readers.decoding import Line, NotText, text_lines
-from draftgram.corpus.readers.fields import BadRecord, follow
+from draftgram.corpus.readers.events import DONE, server_sent, starts_like_events
+from draftgram.corpus.readers.fields import BadRecord, follow, objects
 from draftgram.corpus.readers.folders import Selection
+from draftgram.corpus.readers.grouping import Record as Record
+from draftgram.corpus.readers.grouping import grouped
 from draftgram.corpus.readers.json_values import BadJson, json_values
-from draftgram.corpus.readers.shapes import Fields, as_pair, is_bare_request
+from draftgram.corpus.readers.shapes import Fields, Lines
+from draftgram.corpus.readers.streams import stream_of
 from draftgram.corpus.readers.unpacking import COMPRESSED_SUFFIXES, Member, Unpacker, import_extra
 from draftgram.kernels.errors import CorpusError, InputError, printable
 
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 _PARQUET_SUFFIXES = (".parquet", ".pq")
 # Logs that have been rotated end in a number or a date.
-_MAYBE_LOG = re.compile(r"\.(json|jsonl|ndjson|log)([.-][-_\d]+)?$")
+_MAYBE_LOG = re.compile(r"\.(json|jsonl|ndjson|log|sse|traj)([.-][-_\d]+)?$")
 _PARQUET_ROWS = 32
 _MAX_WARNINGS = 20
 
@@ -62,14 +66,6 @@ class ReadOptions:
     @property
     def fields(self) -> Fields:
         return Fields(self.field, self.prompt_field, self.response_field)
-
-
-class Record(NamedTuple):
-    place: str
-    """The file and the line, for messages."""
-    value: Any
-    array_line: int = 0
-    """Where the top-level array that holds it starts, or 0."""
 
 
 class Interpreter(Protocol[_T_co]):
@@ -202,23 +198,30 @@ class Reader(Generic[_T]):
                 shutil.copyfileobj(member.stream, file)
                 yield from self._interpreter.records(self._selected(_rows(member.name, file)))
             return
-        lines, probe = tee(text_lines(member.name, member.stream, self._options.encoding))
+        lines = text_lines(member.name, member.stream, self._options.encoding)
+        probed: list[Line] = []
+        probe = _kept(lines, probed)
         chosen = self._options.format or self._format(_plain_name(member), probe, among_others)
-        del probe  # It would keep every line.
+        lines = chain(probed, lines)
         if chosen == "json":
             yield from self._interpreter.records(self._selected(json_records(member.name, lines)))
+        elif chosen == "events":
+            yield from self._interpreter.records(grouped(_event_records(member.name, lines)))
         else:
             yield from self._interpreter.text(member.name, lines)
             if not self._options.format and _plain_name(member).endswith(".json"):
                 self._json_as_text.append(member.name)
 
     def _selected(self, records: Iterator[Record]) -> Iterator[Record]:
-        path = self._options.field
-        for record in records if any(self._options.fields) else _with_pairs_joined(records):
-            if path is not None and isinstance(record.value, dict):
-                with reading(record):
-                    record = record._replace(value=follow(record.value, path))
-            yield record
+        if not any(self._options.fields):
+            return grouped(records)
+        return records if self._options.field is None else map(self._part, records)
+
+    def _part(self, record: Record) -> Record:
+        if not isinstance(record.value, dict):
+            return record
+        with reading(record):
+            return record._replace(value=follow(record.value, self._options.field or ""))
 
     def _format(self, name: str, lines: Iterator[Line], among_others: bool) -> str:
         if name.endswith(_JSON_LINES_SUFFIXES):
@@ -227,12 +230,16 @@ class Reader(Generic[_T]):
             return "json"
         if among_others and not _MAYBE_LOG.search(name):
             return "text"
-        records = json_records(name, lines)
+        head = list(islice(lines, 1))
+        if head and starts_like_events(head[0][1]):
+            events = objects(list(islice(server_sent([head[0][1]]), 3)))
+            return "events" if stream_of(events) else "text"
+        records = json_records(name, chain(head, lines))
         try:
             if among_others:
                 # A folder of code has JSON files that are no corpora.
                 for record in islice(self._selected(records), 1):
-                    is_object = isinstance(record.value, dict) or name.endswith(".json")
+                    is_object = isinstance(record.value, dict | Lines) or name.endswith(".json")
                     return "json" if is_object and self._recognises(record) else "text"
             # One string or array alone could be the first words of a novel.
             for record in islice(records, 3):
@@ -256,19 +263,18 @@ def json_records(name: str, lines: Iterator[Line]) -> Iterator[Record]:
         yield Record(f"{name}, line {line}", value, array_line)
 
 
-def _with_pairs_joined(records: Iterator[Record]) -> Iterator[Record]:
-    """OpenAI's parallel processor writes `[request, response]`, and perhaps metadata, on a line."""
-    for _, group in groupby(records, lambda record: record.array_line):
-        yield from _pair_or_elements(group)
+def _kept(lines: Iterator[Line], kept: list[Line]) -> Iterator[Line]:
+    for line in lines:
+        kept.append(line)
+        yield line
 
 
-def _pair_or_elements(elements: Iterator[Record]) -> Iterator[Record]:
-    start = [next(elements)]
-    if start[0].array_line and is_bare_request(start[0].value):
-        start += islice(elements, 3)
-        if len(start) in (2, 3) and (pair := as_pair(start[0].value, start[1].value)):
-            start = [Record(start[0].place, pair)]
-    return chain(start, elements)
+def _event_records(name: str, lines: Iterator[Line]) -> Iterator[Record]:
+    for number, event in enumerate(server_sent(text for _, text in lines), 1):
+        if event != DONE:
+            yield Record(
+                f"{name}, event {number}", event if isinstance(event, dict) else {"data": event}
+            )
 
 
 def _rows(name: str, file: BinaryIO) -> Iterator[Record]:

@@ -1,11 +1,10 @@
-"""What a model answered, from the response objects of OpenAI, Anthropic, vLLM and SGLang."""
+"""What a model answered, from the response objects and streams of the APIs and engines."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from draftgram.corpus.readers.events import DONE, events_in
 from draftgram.corpus.readers.fields import (
     BadRecord,
     as_object,
@@ -13,27 +12,34 @@ from draftgram.corpus.readers.fields import (
     first,
     is_id_list,
     kind,
+    objects,
     token_ids,
     unpacked,
 )
 from draftgram.corpus.readers.messages import (
     Message,
-    ToolCall,
     absorb,
     is_message,
     is_message_list,
     read_messages,
 )
+from draftgram.corpus.readers.streams import is_gemini, is_ollama, stream_of
 
 Ending: TypeAlias = Literal["end token", "cut off"] | None
 
-TEXT_FIELDS = ("generated_text", "output_text", "response_text", "text", "content")
+TEXT_FIELDS = ("generated_text", "output_text", "response_text", "text", "content", "generation")
 ID_FIELDS = (
     *("output_ids", "output_token_ids", "completion_ids", "completion_token_ids"),
     *("response_ids", "response_token_ids", "generated_ids", "generated_token_ids"),
 )
+_SAID = ("content", "parts", "tool_calls")
+_ERROR_FIELDS = {"error", "type", "request_id"}
 _LIST_FIELDS = ("choices", "outputs", "output", "message", "messages")
 _FAILED_STATUSES = ("failure", "failed", "error", "errored", "cancelled", "canceled", "expired")
+_CUTTING_REASONS = (
+    *("length", "max_tokens", "stop_sequence", "content_filter", "content_filtered", "safety"),
+    *("recitation", "guardrail_intervened", "model_context_window_exceeded"),
+)
 _MAX_CAUSE_CHARS = 80
 
 
@@ -52,11 +58,13 @@ class NoResponse(Exception):
 
 def read_responses(value: Any, ending: Ending = None) -> list[Response]:
     """One for each choice. Raises NoResponse if the value reports a failure."""
-    if isinstance(value, str):
-        packed = _events(value) if value.startswith("data:") else unpacked(value)
-        if not _is_envelope(packed):
-            return [Response(Message("assistant", [value] if value else []), None, ending)]
+    if isinstance(value, str) and _is_envelope(packed := unpacked(value)):
         value = packed
+    may_be_stream = isinstance(value, str | list) and value and not is_id_list(value)
+    if may_be_stream and (events := events_in(value)) is not None:
+        return _streamed_responses(events, ending)
+    if isinstance(value, str):
+        return [Response(Message("assistant", [value] if value else []), None, ending)]
     if value is None or value == {}:
         return []
     if is_id_list(value):
@@ -66,6 +74,19 @@ def read_responses(value: Any, ending: Ending = None) -> list[Response]:
     if isinstance(value, dict):
         return _object_responses(value, ending)
     raise BadRecord(f"a response must be text, token ids or an object, not {kind(value)}")
+
+
+def is_response(record: dict[str, Any]) -> bool:
+    """Whether the record is itself a server's response, perhaps with its prompt added."""
+    return (
+        (isinstance(record.get("choices"), list) and bool(objects(record["choices"])))
+        or isinstance(record.get("outputs"), list | dict)
+        or isinstance(record.get("meta_info"), dict)
+        or record.get("object") in ("response", "error")
+        or is_gemini(record)
+        or (is_ollama(record) and "response" not in record)
+        or ("stopReason" in record and "message" in as_object(record.get("output")))
+    )
 
 
 def check_success(record: dict[str, Any]) -> None:
@@ -95,7 +116,9 @@ def check_success(record: dict[str, Any]) -> None:
 
 def ending_of(choice: dict[str, Any]) -> Ending:
     """Raises NoResponse if the generation was broken off."""
-    reason = first(choice, ("finish_reason", "stop_reason", "done_reason"))
+    reason = first(
+        choice, ("finish_reason", "stop_reason", "done_reason", "finishReason", "stopReason")
+    )
     reason = reason or as_object(choice.get("meta_info")).get("finish_reason")
     # A stop string ends a response before the model has written its end token.
     matched = first(choice, ("stop_reason", "matched_stop")) if "finish_reason" in choice else None
@@ -105,27 +128,53 @@ def ending_of(choice: dict[str, Any]) -> Ending:
         raise NoResponse("aborted")
     if choice.get("status") == "incomplete" or isinstance(matched, str):
         return "cut off"
-    if reason in ("length", "max_tokens", "stop_sequence", "content_filter"):
+    if str(reason).lower() in _CUTTING_REASONS:
         return "cut off"
     return "end token" if reason else None
 
 
-def _events(stream: str) -> list[Any]:
-    """The chunks of a streamed response that a proxy has logged as it was sent."""
-    lines = (line.removeprefix("data:") for line in stream.split("\n") if line.startswith("data:"))
-    return [chunk for chunk in map(as_object, lines) if chunk]
+def _streamed_responses(logged: list[Any], ending: Ending) -> list[Response]:
+    events = [event for event in objects(logged) if event]
+    for event in events:
+        check_success(
+            {"error": event.get("message") or True} | event
+            if event.get("type") == "error"
+            else event
+        )
+    if (stream := stream_of(events)) is None:
+        return []
+    unknown = [
+        "an event that is no JSON object" for e in logged if e and e != DONE and not objects(e)
+    ]
+    responses = []
+    for response in read_responses(stream.join(events, unknown), ending):
+        if message := response.message:
+            message.parts = [message.content] if message.parts else []
+            message.unknown += tuple(unknown)
+            unknown.clear()
+            if response.ending is None and DONE not in logged:
+                message.unknown += ("the end of a stream",)
+                response = response._replace(ending="cut off")
+        responses.append(response)
+    return responses
 
 
 def _is_envelope(value: Any) -> bool:
     """Tells a response object that was stored as a string from an answer that is JSON."""
     if isinstance(value, list):
-        return any(map(_is_envelope, value[:2]))
+        is_stream = stream_of(objects(value)) is not None
+        return is_stream or any(map(_is_envelope, value[:2]))
     if not isinstance(value, dict):
         return False
     choices = value.get("choices")
     choice = as_object(choices[0]) if isinstance(choices, list) and choices else {}
     return (
-        (value.get("role") == "assistant" and "content" in value)
+        (value.get("role") in ("assistant", "model") and not value.keys().isdisjoint(_SAID))
+        or (value.get("type") == "function_call" and "call_id" in value)
+        or ("message" in as_object(value.get("error")) and value.keys() <= _ERROR_FIELDS)
+        or ("stopReason" in value and "output" in value)
+        or (is_ollama(value) and "model" in value)
+        or is_gemini(value)
         or "meta_info" in value
         or value.get("object") in ("chat.completion", "text_completion", "response", "list")
         or any(key in choice for key in ("message", "delta", "finish_reason"))
@@ -133,18 +182,20 @@ def _is_envelope(value: Any) -> bool:
 
 
 def _list_responses(values: list[Any], ending: Ending) -> list[Response]:
-    start = list(_streamed_choices(values[:2]))
-    if any("delta" in choice for choice in start):
-        return _joined_chunks(values, is_chat=True)
-    if any("text" in choice and choice.get("finish_reason", "") is None for choice in start):
-        return _joined_chunks(values, is_chat=False)
+    # OpenTelemetry has a message for each choice.
+    if values and all(is_message(v) and "parts" in v and "finish_reason" in v for v in values):
+        return [_chat_response([value], ending_of(value) or ending) for value in values]
     if is_message_list(values) or any(isinstance(v, dict) and "type" in v for v in values):
-        message = Message("assistant")
-        for part in read_messages(values):
-            if part.role == "assistant":
-                absorb(message, part)
-        return [Response(message, None, ending, is_chat=True)]
+        last = as_object(values[-1])
+        return [_chat_response(values, ("role" in last and ending_of(last)) or ending)]
     return [response for value in values for response in read_responses(value, ending)]
+
+
+def _chat_response(items: list[Any], ending: Ending) -> Response:
+    message = Message("assistant")
+    for part in read_messages(items):
+        absorb(message, part if part.role == "assistant" else Message("", unknown=part.unknown))
+    return Response(message, None, ending, is_chat=True)
 
 
 def _object_responses(value: dict[str, Any], ending: Ending) -> list[Response]:
@@ -153,16 +204,28 @@ def _object_responses(value: dict[str, Any], ending: Ending) -> list[Response]:
         raise NoResponse("not a generation")
     if "body" in value:
         return read_responses(as_object(value["body"]) or value["body"], ending)
+    if is_gemini(value):
+        candidates = objects(value.get("candidates"))
+        contents = [
+            {**each, **as_object(each.get("content")), "content": None} for each in candidates
+        ]
+        return [
+            _chat_response([{**c, "role": "assistant"}], ending_of(c) or ending) for c in contents
+        ]
+    choices = objects(value.get("choices"))
+    is_chunk = any("delta" in choice and "message" not in choice for choice in choices)
+    if is_chunk or is_ollama(value) or str(value.get("type")).startswith("response."):
+        return _streamed_responses([value], ending)
     ending = ending_of(value) or ending
     ids = first(value, (*ID_FIELDS, "token_ids"))
     if is_message(value):
-        responses = _list_responses([value], ending)
+        responses = [_chat_response([value], ending)]
     elif (inner := first(value, _LIST_FIELDS)) is not None:
         is_bare_message = isinstance(inner, dict) and inner is value.get("message")
         responses = read_responses({**inner, "role": "assistant"} if is_bare_message else inner)
         responses = [r._replace(ending=r.ending or ending) for r in responses]
     elif value.get("tool_calls") or value.get("reasoning_content"):
-        responses = _list_responses([{**value, "role": "assistant"}], ending)
+        responses = [_chat_response([{**value, "role": "assistant"}], ending)]
     elif isinstance(text := first(value, TEXT_FIELDS), str):
         responses = [Response(Message("assistant", [text] if text else []), None, ending)]
     elif text is not None or ids is not None:
@@ -179,41 +242,3 @@ def _object_responses(value: dict[str, Any], ending: Ending) -> list[Response]:
     if is_id_list(ids) and len(responses) == 1:
         return [responses[0]._replace(ids=token_ids(ids))]
     return responses
-
-
-def _streamed_choices(chunks: list[Any]) -> Iterator[dict[str, Any]]:
-    for chunk in map(as_object, chunks):
-        if isinstance(chunk.get("choices"), list):
-            yield from map(as_object, chunk["choices"])
-
-
-def _joined_chunks(chunks: list[Any], is_chat: bool) -> list[Response]:
-    """Puts a streamed completion together again."""
-    for chunk in chunks:
-        check_success(as_object(chunk))
-    messages: dict[str, Message] = defaultdict(lambda: Message("assistant"))
-    endings: dict[str, Ending] = {}
-    # The pieces of parallel calls may alternate, and are told apart by their own index.
-    places: dict[tuple[str, str], int] = {}
-    for choice in _streamed_choices(chunks):
-        index = str(choice.get("index"))
-        message = messages[index]
-        endings[index] = ending_of(choice) or endings.get(index)
-        logged = as_object(choice.get("delta")) or {"content": choice.get("text")}
-        pieces = logged.get("tool_calls")
-        numbers = (as_object(p).get("index") for p in (pieces if isinstance(pieces, list) else ()))
-        for delta in read_messages([{**logged, "role": "assistant"}]):
-            message.reasoning += delta.reasoning
-            message.parts += delta.parts
-            for call in delta.calls:
-                key = index, str(next(numbers, None))
-                if call.name or not message.calls:
-                    places[key] = len(message.calls)
-                    message.calls.append(call)
-                else:
-                    place = places.get(key, -1)
-                    name, arguments, call_id = message.calls[place]
-                    message.calls[place] = ToolCall(name, arguments + call.arguments, call_id)
-    for message in messages.values():
-        message.parts = [message.content] if message.parts else []
-    return [Response(m, None, endings[index], is_chat) for index, m in messages.items()]

@@ -1,53 +1,22 @@
-"""Recognises the shapes in which requests and their responses are logged."""
+"""The table of log formats: how to tell each, and how to read it."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
 
-from draftgram.corpus.readers import responses
-from draftgram.corpus.readers.exchange import Exchange, read_options
-from draftgram.corpus.readers.fields import (
-    BadRecord,
-    MissingField,
-    as_object,
-    first,
-    follow,
-    is_id_list,
-    kind,
-    token_ids,
-    unpacked,
-)
-from draftgram.corpus.readers.loggers import SHORTENED, check_litellm, is_other_call, is_shortened
-from draftgram.corpus.readers.messages import (
-    Message,
-    is_message,
-    is_message_list,
-    read_messages,
-)
-from draftgram.corpus.readers.responses import NoResponse, Response, read_responses
+from draftgram.corpus.readers import agents, pairs, streams, telemetry
+from draftgram.corpus.readers.exchange import Exchange
+from draftgram.corpus.readers.fields import as_object, describe
+from draftgram.corpus.readers.loggers import is_other_call
+from draftgram.corpus.readers.messages import is_message_list, read_messages
+from draftgram.corpus.readers.responses import is_response
 from draftgram.corpus.readers.trace_format import Trace, trace_of
 
-# Where a record keeps its request: pairs, OpenAI's batch input, LiteLLM's spend logs, SGLang.
-_REQUEST_FIELDS = ("request", "request_body", "body", "params", "proxy_server_request", "obj")
-_CHAT_FIELDS = ("messages", "conversations", "conversation", "chat", "prompt", "input")
-_PROMPT_FIELDS = ("prompt", "prompt_text", "input", "inputs", "input_text")
-_QUESTION_FIELDS = ("instruction", "question", "query")
-_PROMPT_ID_FIELDS = ("prompt_token_ids", "prompt_ids", "input_token_ids", "input_ids")
-_RESPONSE_FIELDS = (
-    *("response", "response_body", "responses", "completion", "completions", "out", "output"),
-    *("answer", "reply", "generation", "generated_text", "output_text", "response_text", "chosen"),
-)
-# A record without any of these is no log, which spares plain documents the search.
-_LOG_FIELDS = frozenset(
-    (
-        *(*_REQUEST_FIELDS, *_CHAT_FIELDS, *_PROMPT_FIELDS, *_QUESTION_FIELDS),
-        *(*_RESPONSE_FIELDS, *responses.ID_FIELDS, "prompt_token_ids", "labels", "turns"),
-        *("choices", "outputs", "meta_info", "object", "error"),
-        *("custom_id", "call_type", "standard_logging_object"),
-    )
-)
-_IGNORED_LABEL = -100
+Object: TypeAlias = dict[str, Any]
+
+_DOCUMENT_FIELDS = ("text", "content", "documents", "input_ids", "token_ids", "tokens")
+_OWN_FIELDS = frozenset((*pairs.REQUEST_FIELDS, *_DOCUMENT_FIELDS)) - {"body"}
 
 
 class Fields(NamedTuple):
@@ -58,284 +27,168 @@ class Fields(NamedTuple):
     response: str | None = None
 
 
+class Shape(NamedTuple):
+    """A format that keeps a request, or a whole chat, in one record."""
+
+    keys: Iterable[str]
+    """A record has at least one of these, which spares most records the test."""
+    test: Callable[[Object], object]
+    read: Callable[[Object], list[Exchange] | Trace]
+
+
+class LineShape(NamedTuple):
+    """A format that spreads one over several records."""
+
+    keys: Iterable[str]
+    starts: Callable[[Object], object]
+    continues: Callable[[list[Object], Object], object]
+    read: Callable[[list[Object]], list[Exchange]]
+    fewest_lines: int = 1
+
+
+class Lines(NamedTuple):
+    shape: LineShape
+    records: list[Object]
+
+
+def _is_bare(record: Object) -> bool:
+    """Whether it has no prompt and no document under a usual name, which would be read instead."""
+    return all(record[key] is None for key in _OWN_FIELDS.intersection(record))
+
+
+def _transcript(messages: Any) -> list[Exchange]:
+    return [Exchange(read_messages(messages), is_transcript=True)]
+
+
+def _chat_under(key: str, beside: str) -> Shape:
+    return Shape(
+        [key],
+        lambda record: beside in record and is_message_list(record[key]) and _is_bare(record),
+        lambda record: _transcript(record[key]),
+    )
+
+
+def _read_litellm(record: Object) -> list[Exchange]:
+    record = as_object(record.get("standard_logging_object")) or record
+    return [Exchange(failure="not a generation")] if is_other_call(record) else pairs.read(record)
+
+
+def _read_bedrock(record: Object) -> list[Exchange]:
+    asked, answered = as_object(record.get("input")), as_object(record.get("output"))
+    if "inputBodyS3Path" in asked or "outputBodyS3Path" in answered:
+        return [Exchange(failure="its body is in another file")]
+    request, response = as_object(asked.get("inputBodyJson")), answered.get("outputBodyJson")
+    return pairs.read_call(request, response, error=record.get("errorCode"))
+
+
+# A program's own marks tell these apart, so a record passes one test at most.
+_PROGRAMS = {
+    "trace": Shape(
+        ["turns"],
+        lambda record: isinstance(record["turns"], list) and not is_message_list(record["turns"]),
+        trace_of,
+    ),
+    "LiteLLM": Shape(
+        ["call_type", "standard_logging_object"],
+        lambda record: as_object(record.get("standard_logging_object")) or "call_type" in record,
+        _read_litellm,
+    ),
+    "SGLang": Shape(
+        ["obj"],
+        lambda record: str(record.get("event")).startswith(
+            ("request.received", "request.finished")
+        ),
+        # It logs the request again when it has finished.
+        lambda record: pairs.read(record) if "finished" in record["event"] else [],
+    ),
+    "Bedrock": Shape(
+        ["schemaType"], lambda record: record["schemaType"] == "ModelInvocationLog", _read_bedrock
+    ),
+    "OTLP": Shape(telemetry.EXPORTS, _is_bare, telemetry.read_export),
+    "OpenTelemetry": Shape(
+        ["attributes", *telemetry.INPUTS, *telemetry.OUTPUTS],
+        lambda record: _is_bare(record) and telemetry.is_span(record),
+        telemetry.read_span,
+    ),
+    "SWE-agent": _chat_under("history", beside="trajectory"),
+    "tau-bench": _chat_under("traj", beside="task_id"),
+}
+# These are told by their fields' names, which a record may mix, so they share one reader.
+_CONVENTIONS = {
+    "chat": Shape(pairs.CHAT_FIELDS, pairs.chat_in, pairs.read),
+    "Alpaca": Shape(pairs.QUESTION_FIELDS, pairs.question_in, pairs.read),
+    "request and response": Shape(pairs.REQUEST_FIELDS, pairs.is_call, pairs.read),
+    "batch": Shape(["custom_id"], lambda record: record["custom_id"] is not None, pairs.read),
+    "server's response": Shape(
+        ["choices", "outputs", "meta_info", "object", "candidates", "done", "stopReason", "error"],
+        lambda record: is_response(record) or isinstance(record.get("error"), dict),
+        pairs.read,
+    ),
+    "prompt and completion": Shape(pairs.PAIR_FIELDS, pairs.is_pair, pairs.read),
+}
+_LINE_SHAPES = {
+    "Claude Code": LineShape(
+        ["type"],
+        lambda line: agents.is_claude_line(line) or (_is_typed(line) and "sessionId" in line),
+        lambda _, line: (
+            (agents.is_claude_line(line) or _is_typed(line))
+            and not (agents.starts_claude_chat(line) or agents.is_codex_line(line))
+        ),
+        agents.read_claude,
+    ),
+    "Codex": LineShape(
+        ["type", "instructions"],
+        agents.is_codex_line,
+        lambda lines, line: (
+            not (agents.starts_codex_chat(line) or agents.is_claude_line(line))
+            and ("type" in line or "record_type" in line)
+            and ("payload" in line or "payload" not in lines[0])
+        ),
+        agents.read_codex,
+    ),
+    "stream": LineShape(
+        ["type", "choices", "candidates", "done", "messageStart"],
+        lambda line: (
+            _is_bare(line) and streams.stream_of([line]) and ("done" not in line or "model" in line)
+        ),
+        lambda lines, line: _is_bare(line) and streams.continues(lines, line),
+        lambda lines: pairs.read_call({}, lines),
+        fewest_lines=2,
+    ),
+}
+
+_SHAPES = [(frozenset(shape.keys), shape) for shape in (_PROGRAMS | _CONVENTIONS).values()]
+LOG_KEYS = frozenset(key for keys, _ in _SHAPES for key in keys)
+LINE_KEYS = frozenset(key for shape in _LINE_SHAPES.values() for key in shape.keys)
+
+
+def _is_typed(line: Object) -> bool:
+    """Agents gain new kinds of line with every version."""
+    is_other = any(key != "error" for key in LOG_KEYS.intersection(line))
+    return isinstance(line.get("type"), str) and _is_bare(line) and not is_other
+
+
+def line_shape_of(line: Object) -> LineShape | None:
+    return next((shape for shape in _LINE_SHAPES.values() if shape.starts(line)), None)
+
+
 def read_record(record: Any, fields: Fields) -> list[Exchange] | Trace | None:
     """What a record logs, or None if it is no log."""
     if fields.prompt or fields.response:
-        return [_named_exchange(record, fields)]
-    if is_message_list(record):
-        return [Exchange(read_messages(record))]
-    if not isinstance(record, dict) or _LOG_FIELDS.isdisjoint(record):
-        return None
-    record = as_object(record.get("standard_logging_object")) or record
-    if str(record.get("event")).startswith("request.received") and "obj" in record:
-        return []  # SGLang logs the request again when it has finished.
-    if isinstance(record.get("turns"), list) and not is_message_list(record["turns"]):
-        return trace_of(record)
-    request = _request_of(record)
-    if is_other_call(record):
-        return [Exchange(failure="not a generation")]
-    response = _response_of(record, request)
-    if singles := not is_shortened(record) and _one_for_each_prompt(record, request, response):
-        return singles
-    exchange = _exchange(record, request, response)
-    if exchange.messages or exchange.batch_id:
-        return [exchange]
-    if exchange.failure or exchange.responses is not None:
-        is_log = exchange.has_prompt or request is not record or _is_response(record)
-        # A response alone is a log only if its shape says so: `output` may be anybody's key.
-        if is_log or "call_type" in record or isinstance(record.get("error"), dict):
-            return [exchange]
-        if exchange.responses and first(record, ("response", "completion", "generated_text")):
-            return [exchange]
-    return [exchange] if "prompt" in request and "text" not in record else None
+        return pairs.read_named(record, fields.prompt, fields.response)
+    if isinstance(record, Lines):
+        return record.shape.read(record.records)
+    if not isinstance(record, dict):
+        return _transcript(record) if is_message_list(record) else None
+    if present := LOG_KEYS.intersection(record):
+        for keys, shape in _SHAPES:
+            if not keys.isdisjoint(present) and shape.test(record):
+                return shape.read(record)
+    return None
 
 
-def is_bare_request(value: Any) -> bool:
-    """Whether it is the body of a request, with no response in it."""
-    is_request = isinstance(value, dict) and "model" in value and first(value, _CHAT_FIELDS)
-    return bool(is_request) and _response_of(value, value) is None
-
-
-def as_pair(request: dict[str, Any], outcome: Any) -> dict[str, Any] | None:
-    """One record for both, if `outcome` is a response or the errors of the attempts at one."""
-    if isinstance(outcome, list) and {type(error) for error in outcome} == {str}:
-        return {"request": request, "error": outcome[-1]}
-    is_answer = isinstance(outcome, dict) and (_is_response(outcome) or "error" in outcome)
-    is_own = is_answer and first(outcome, _CHAT_FIELDS) is None
-    return {"request": request, "response": outcome} if is_own else None
-
-
-def has_inner_request(record: dict[str, Any]) -> bool:
-    return _request_of(record) is not record
-
-
-def is_empty_chat(record: Any) -> bool:
-    """ShareGPT's dumps hold conversations without a message."""
-    chats = ("messages", "conversations", "conversation")
-    return isinstance(record, dict) and any(record.get(key, 0) in ([], None) for key in chats)
-
-
-def _request_of(record: dict[str, Any]) -> dict[str, Any]:
-    """The object that holds the prompt and the request's options."""
-    for key in (*_REQUEST_FIELDS, "input", "inputs", "messages"):
-        value = record.get(key)
-        request = as_object(value)
-        request = as_object(request.get("body")) or request
-        if isinstance(value, dict) and key == "obj":
-            return request
-        keys = _CHAT_FIELDS + _PROMPT_ID_FIELDS + ("text",) * isinstance(value, dict)
-        if key in _REQUEST_FIELDS and first(request, keys) is not None:
-            return request
-        if is_message_list(request.get("messages")):
-            return request
-    return record
-
-
-def _response_of(record: dict[str, Any], request: dict[str, Any]) -> Any:
-    """The value that holds the response, which may be the record itself. None if there is none."""
-    if _is_response(record):
-        return record
-    if isinstance(record.get("result"), dict) and "custom_id" in record:
-        return record["result"].get("message") or {}
-    for key in _RESPONSE_FIELDS:
-        if record.get(key) is not None:
-            is_empty_column = record[key] == "{}" and "call_type" in record
-            return {} if is_empty_column else record[key]
-    if is_message(record.get("message")) or _is_response(as_object(record.get("result"))):
-        return first(record, ("message", "result"))
-    if (ids := first(record, responses.ID_FIELDS)) is not None:
-        return ids
-    if request is record and first(record, ("prompt", "prompt_text", "prompt_token_ids")):
-        return first(record, ("text", "content", "token_ids"))
-    return {} if "response" in record and "messages" not in record else None
-
-
-def _is_response(record: dict[str, Any]) -> bool:
-    """Whether the record is itself a server's response, perhaps with its prompt added."""
-    choices = record.get("choices")
-    return (
-        (isinstance(choices, list) and any(isinstance(choice, dict) for choice in choices))
-        or isinstance(record.get("outputs"), list | dict)
-        or isinstance(record.get("meta_info"), dict)
-        or record.get("object") in ("response", "error")
-    )
-
-
-def _exchange(record: dict[str, Any], request: dict[str, Any], response: Any) -> Exchange:
-    for key in ("prompt_token_ids", *responses.ID_FIELDS):
-        if isinstance(ids := record.get(key), list) and ids and isinstance(ids[0], str):
-            raise BadRecord(f"{key} must hold integers, without quotes")
-    exchange = Exchange()
-    if record.get("custom_id") is not None:
-        exchange.batch_id = str(record["custom_id"])
-    if is_shortened(record):
-        return replace(exchange, failure=SHORTENED)
-    _read_prompt(exchange, record, request, response)
-    # A null beside a chat that ends in an answer only fills a table's column.
-    is_open = exchange.messages and exchange.messages[-1].role != "assistant"
-    response = {} if response is None and is_open and "response" in record else response
-    read_options(exchange, {**as_object(record.get("model_parameters")), **record, **request})
-    try:
-        responses.check_success(record)
-        turns = read_messages(response) if is_open and is_message_list(response) else []
-        if any(turn.role == "tool" for turn in turns) and turns[0].role == "assistant":
-            # A completion with tools' results in it took several requests.
-            exchange.messages = [*(exchange.messages or ()), *turns]
-        elif response is not None:
-            exchange.responses = read_responses(response, responses.ending_of(record))
-            _amend_responses(exchange, record, request, response)
-        elif exchange.ids and is_id_list(labels := record.get("labels")):
-            _split_at_labels(exchange, labels)
-        ids = first(record, responses.ID_FIELDS)
-        if exchange.responses and len(exchange.responses) == 1 and is_id_list(ids):
-            exchange.responses = [exchange.responses[0]._replace(ids=token_ids(ids))]
-    except NoResponse as failure:
-        exchange.failure = str(failure)
-    except BadRecord as fault:
-        if not exchange.messages:
-            raise
-        # The messages still serve a corpus.
-        exchange.failure = str(fault)
-    if exchange.messages and not is_open:
-        _settle_closed_chat(exchange, record, response)
-    if "call_type" in record:
-        check_litellm(exchange, record)
-    return exchange
-
-
-def _amend_responses(
-    exchange: Exchange, record: dict[str, Any], request: dict[str, Any], response: Any
-) -> None:
-    """Takes off a prompt that a response repeats, and adds reasoning that stands beside it."""
-    is_echo = request.get("echo") or any(
-        response is record.get(key) for key in ("text", "generated_text")
-    )
-    reasoning = first(record, ("reasoning_content", "reasoning"))
-    for message in filter(None, (answer.message for answer in exchange.responses or ())):
-        if is_echo and exchange.text and message.content.startswith(exchange.text):
-            message.parts = [message.content.removeprefix(exchange.text)]
-        if isinstance(reasoning, str) and exchange.messages:
-            message.reasoning = message.reasoning or reasoning
-
-
-def _settle_closed_chat(exchange: Exchange, record: dict[str, Any], response: Any) -> None:
-    """Beside a chat that ends in an answer, data sets put a copy of it, or the right answer."""
-    assert exchange.messages
-    answers = [answer.message for answer in exchange.responses or () if answer.message]
-    is_copy = [answer.digest() for answer in answers] == [exchange.messages[-1].digest()]
-    if is_copy or (response is not None and response is record.get("answer")):
-        exchange.responses = exchange.failure = None
-
-
-def _read_prompt(
-    exchange: Exchange, record: dict[str, Any], request: dict[str, Any], response: Any
-) -> None:
-    ids = first(request, _PROMPT_ID_FIELDS) or first(as_object(response), ["prompt_token_ids"])
-    if is_id_list(ids):
-        exchange.ids = token_ids(ids)
-    chats = (unpacked(request.get(key)) for key in (*_CHAT_FIELDS, "turns", "request"))
-    prompt = next(filter(is_message_list, chats), None)
-    question = first(request, _QUESTION_FIELDS)
-    if prompt is not None:
-        _set_prompt(exchange, prompt)
-    elif isinstance(question, str) and request.get("prompt") is None:
-        exchange.messages = _alpaca_messages(request, question)
-    elif isinstance(request.get("input"), str) and _is_responses_api(record, request, response):
-        exchange.messages = [Message("user", [request["input"]])]
-    elif (prompt := first(request, (*_PROMPT_FIELDS, "request"))) is not None:
-        if isinstance(prompt, str | list):
-            _set_prompt(exchange, prompt)
-    elif response is not None and (request is not record or response is not record):
-        # LiteLLM keeps a plain prompt under `messages`, and SGLang under `text`.
-        prompt = first(request, ("messages", "text"))
-        if isinstance(prompt, str | list) and prompt is not response and prompt != "{}":
-            _set_prompt(exchange, prompt)
-    system = first(request, ("system", "system_prompt", "instructions"))
-    chat = exchange.messages
-    if isinstance(system, str | list) and system and chat and chat[0].role != "system":
-        chat[:0] = read_messages([{"role": "system", "content": system}])
-
-
-def _set_prompt(exchange: Exchange, prompt: Any) -> None:
-    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-        prompt = prompt[0]
-    if is_message_list(unpacked(prompt)) or is_message(prompt):
-        exchange.messages = read_messages([prompt] if is_message(prompt) else unpacked(prompt))
-    elif isinstance(prompt, str):
-        exchange.text = prompt
-    elif is_id_list(prompt):
-        exchange.ids = token_ids(prompt)
-    elif isinstance(prompt, list) and prompt and all(isinstance(p, str | list) for p in prompt):
-        exchange.failure = "several prompts in one request"
-    elif prompt:
-        raise BadRecord(f"a prompt must be text, token ids or chat messages, not {kind(prompt)}")
-
-
-def _is_responses_api(record: dict[str, Any], request: dict[str, Any], response: Any) -> bool:
-    return (
-        str(record.get("url")).endswith("/responses")
-        or isinstance(as_object(response).get("output"), list)
-        or "instructions" in request
-    )
-
-
-def _alpaca_messages(request: dict[str, Any], question: str) -> list[Message]:
-    messages = []
-    history = request.get("history")
-    for pair in history if isinstance(history, list) else []:
-        if not (isinstance(pair, list) and [type(text) for text in pair] == [str, str]):
-            raise BadRecord("history must hold pairs of texts")
-        messages += [Message("user", pair[:1]), Message("assistant", pair[1:])]
-    extra = first(request, ("input", "context"))
-    return [*messages, Message("user", [question, *[extra] * bool(extra and type(extra) is str)])]
-
-
-def _split_at_labels(exchange: Exchange, labels: list[Any]) -> None:
-    """Training data marks the prompt's tokens with a label that the loss ignores."""
-    assert exchange.ids is not None
-    start = next((i for i, label in enumerate(labels) if label != _IGNORED_LABEL), 0)
-    if start and len(labels) == len(exchange.ids):
-        exchange.responses = [Response(None, exchange.ids[start:])]
-        exchange.ids = exchange.ids[:start]
-
-
-def _one_for_each_prompt(
-    record: dict[str, Any], request: dict[str, Any], response: Any
-) -> list[Exchange]:
-    """Splits a request with a list of prompts. The samples of each prompt stand side by side."""
-    batches = {
-        key: prompts
-        for key in ("prompt", "text", "input_ids")
-        if isinstance(prompts := request.get(key), list) and prompts is not response
-        if len(prompts) > 1 and all(isinstance(p, str) or is_id_list(p) for p in prompts)
-    }
-    outputs = batches and (as_object(response).get("choices") or response)
-    if not isinstance(outputs, list) or any(len(outputs) % len(p) for p in batches.values()):
-        return []
-    exchanges = []
-    for index, output in enumerate(outputs):
-        single = {key: each[index * len(each) // len(outputs)] for key, each in batches.items()}
-        exchanges.append(_exchange(record, request | single, output))
-    return exchanges
-
-
-def _named_exchange(record: Any, fields: Fields) -> Exchange:
-    """Whichever of the two fields is not named is looked for in the usual places."""
-    whole = as_object(record)
-    request = _request_of(whole)
-    if fields.prompt:
-        prompt = follow(record, fields.prompt)
-        if isinstance(prompt, dict) and not is_message(prompt):
-            request = prompt
-        else:
-            request = {"prompt": [prompt] if is_message(prompt) else prompt}
-    if not fields.response:
-        return _exchange(whole, request, _response_of(whole, request))
-    try:
-        response = follow(record, fields.response)
-    except MissingField:
-        response = None
-    exchange = _exchange(whole, request, {} if response is None else response)
-    if response is None:
-        exchange.failure = exchange.failure or f"nothing at {fields.response}"
-    return exchange
+def clues(record: Object) -> str:
+    """Names an unknown record's fields, and the flag that would read a chat in one of them."""
+    inner = {f"{k}.{key}": v for k in record for key, v in as_object(record[k]).items()}
+    chat = next((path for path, v in (record | inner).items() if is_message_list(v)), None)
+    return describe(record) + (f", and `--field {chat:.80}` would read its chat" if chat else "")

@@ -7,19 +7,19 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from draftgram.corpus.readers.decoding import Line
-from draftgram.corpus.readers.exchange import Exchange
+from draftgram.corpus.readers.exchange import Exchange, LeftOut
 from draftgram.corpus.readers.fields import (
     BadRecord,
     as_json,
-    describe,
     is_id_list,
     kind,
     text_fault,
     unpacked,
 )
 from draftgram.corpus.readers.messages import is_message, is_message_list
+from draftgram.corpus.readers.pairs import is_empty_chat
 from draftgram.corpus.readers.records import Record, json_records, reading
-from draftgram.corpus.readers.shapes import Fields, is_empty_chat, read_record
+from draftgram.corpus.readers.shapes import Fields, clues, read_record
 from draftgram.corpus.readers.trace_format import Trace
 from draftgram.kernels.errors import CorpusError
 
@@ -36,6 +36,7 @@ class LogEntries:
 
     def __init__(self, fields: Fields) -> None:
         self._fields = fields
+        self.left_out = LeftOut()
 
     def records(self, records: Iterator[Record]) -> Iterator[Entry]:
         for record in records if any(self._fields[1:]) else _with_chats_whole(records):
@@ -62,7 +63,7 @@ class LogEntries:
         if logged is None and is_empty_chat(value):
             logged = [Exchange(failure="an empty chat")]
         if logged is None:
-            found = describe(value) if isinstance(value, dict) else f"it is {kind(value)}"
+            found = clues(value) if isinstance(value, dict) else f"it is {kind(value)}"
             raise BadRecord(
                 'expected an object with a list of "turns", chat messages, or a prompt and a '
                 f"response; {found}. Name the fields with --prompt-field and --response-field, "
@@ -72,6 +73,9 @@ class LogEntries:
             yield logged
             return
         for exchange in logged:
+            self.left_out.add(exchange)
+            if exchange.is_empty:
+                continue
             for role in {message.role for message in exchange.messages or ()} - _ROLES:
                 exchange.failure = exchange.failure or f"a message has the role {role[:40]!r}"
             if any(map(text_fault, _texts(exchange))):

@@ -20,7 +20,7 @@ from draftgram.corpus.readers.messages import Message
 from draftgram.corpus.readers.records import Reader, ReadOptions, Record, reading
 from draftgram.corpus.readers.responses import Response
 from draftgram.corpus.readers.trace_format import Trace, trace_of
-from draftgram.kernels.errors import CorpusError, InputError
+from draftgram.kernels.errors import CorpusError, InputError, printable
 from draftgram.replay.encoding import Encoder
 from draftgram.replay.encoding import Request as Request
 from draftgram.replay.joining import Joiner
@@ -64,7 +64,8 @@ class Log:
 
     def __iter__(self) -> Iterator[Conversation]:
         self.skipped, self._without_prompt = Counter(), 0
-        reader = Reader(self._options, LogEntries(self._options.fields))
+        interpreter = LogEntries(self._options.fields)
+        reader = Reader(self._options, interpreter)
         empty = True
         try:
             with closing(Joiner[Entry]()) as joiner:
@@ -77,15 +78,18 @@ class Log:
             raise CorpusError(
                 f"cannot sort the log in a temporary file (TMPDIR): {error}"
             ) from None
+        left_out = printable(interpreter.left_out.note())
         if empty:
             causes = "".join(
                 f"; skipped {n:,}: {cause}" for cause, n in self.skipped.most_common(3)
             )
             raise InputError(
                 f"{', '.join(map(str, self._paths))} holds no turn with a prompt and a response"
-                f"{causes}{reader.why_empty()}"
+                f"{causes}{reader.why_empty()}{left_out and f'; {left_out}'}"
             )
         reader.warn()
+        if left_out:
+            warnings.warn(left_out, stacklevel=2)
         if self._without_prompt:
             warnings.warn(
                 f"{self._without_prompt:,} response(s) were logged without a prompt. Nothing can "
@@ -136,7 +140,7 @@ class Log:
             assert logged.messages is not None
             messages = logged.messages[:]
             # A last question that nobody has answered is a request without a response.
-            if messages[-1].role == "user":
+            if messages[-1].role == "user" and not logged.is_transcript:
                 self._skip("no response")
             while messages[-1].role != "assistant":
                 messages.pop()

@@ -137,8 +137,10 @@ EVENTS = "".join(f"data: {json.dumps(chunk(content=text))}\r\n\r\n" for text in 
 PIECES = [
     *(call_piece(index, name=name) for index, name in enumerate("fg")),
     *(call_piece(index, arguments=f"[{index}]") for index in range(2)),
+    {"choices": [{"index": 0, "delta": {}, "finish_reason": "tool_calls"}]},
 ]
-TEXT_CHUNKS = [completion({"text": text, "finish_reason": None}) for text in "ab"]
+ENDS = ("a", None), ("b", "stop")
+TEXT_CHUNKS = [completion({"text": text, "finish_reason": end}) for text, end in ENDS]
 TOOL_TURNS = [{"role": r, "content": r[0]} for r in ("assistant", "tool", "assistant")]
 
 

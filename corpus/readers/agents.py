@@ -1,0 +1,109 @@
+"""The files in which Claude Code and Codex save a conversation, with one event on each line."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from draftgram.corpus.readers.exchange import Exchange
+from draftgram.corpus.readers.fields import as_list, as_object, first
+from draftgram.corpus.readers.messages import is_message, read_messages
+
+# These lines serve the program. They hold no text of the model's, or repeat another line's.
+_CLAUDE_NOTES = (
+    *("summary", "system", "result", "progress", "attachment", "queue-operation", "stream_event"),
+    *("file-history-snapshot", "custom-title", "ai-title", "last-prompt", "permission-mode", "tag"),
+    *("agent-name", "agent-color", "agent-setting", "mode", "pr-link", "rate_limit_event"),
+)
+_CODEX_NOTES = ("event_msg", "turn_context", "ghost_snapshot", "compaction", "state")
+_CODEX_LINES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
+
+
+def is_claude_line(line: dict[str, Any]) -> bool:
+    name = line.get("type")
+    if name in ("user", "assistant"):
+        has_mark = not line.keys().isdisjoint(("parentUuid", "sessionId", "session_id"))
+        return has_mark and is_message(line.get("message"))
+    marks = ("parentUuid", "leafUuid", "snapshot", "operation", "subtype")
+    return (
+        name in _CLAUDE_NOTES
+        and any(mark in line for mark in marks)
+        and ("content" not in line or "sessionId" in line)
+    )
+
+
+def starts_claude_chat(line: dict[str, Any]) -> bool:
+    is_root = line.get("parentUuid", "") is None and not line.get("isSidechain")
+    return is_root or line.get("subtype") == "init"
+
+
+def read_claude(lines: list[dict[str, Any]]) -> list[Exchange]:
+    """A line continues its parent's chat. Subagents have chats of their own."""
+    chats: list[list[dict[str, Any]]] = []
+    chat_of: dict[str, list[dict[str, Any]]] = {}
+    answers: dict[str, dict[str, Any]] = {}
+    left_out = []
+    for line in lines:
+        name, message = line.get("type"), as_object(line.get("message"))
+        is_said = name in ("user", "assistant") and is_message(message)
+        if not is_said and name not in _CLAUDE_NOTES:
+            left_out.append(_unknown_line(name))
+        own = line.get("uuid")
+        if (own is None and not is_said) or str(own) in chat_of:
+            continue
+        agent = f"agent {line.get('isSidechain')} {first(line, ('agentId', 'parent_tool_use_id'))}"
+        parent = line.get("parentUuid", "")
+        chat = None if parent is None else chat_of.get(str(parent), chat_of.get(agent))
+        if chat is None:
+            chats.append(chat := [])
+        chat_of[agent] = chat_of[agent if own is None else str(own)] = chat
+        if message.get("model") == "<synthetic>":
+            left_out.append(Exchange(failure="written by the agent's program"))
+        elif is_said:
+            # Each block of an answer has its own line, and results may stand between them.
+            blocks = {**message, "content": []}
+            whole = answers.setdefault(str(message["id"]), blocks) if message.get("id") else blocks
+            whole["content"] += as_list(message.get("content"))
+            chat += [blocks] if whole is blocks else []
+    return [*_transcripts(chats), *left_out]
+
+
+def is_codex_line(line: dict[str, Any]) -> bool:
+    is_old_head = {"id", "timestamp", "instructions"} == line.keys() - {"git"}
+    return is_old_head or (
+        line.get("type") in _CODEX_LINES and isinstance(line.get("payload"), dict)
+    )
+
+
+def starts_codex_chat(line: dict[str, Any]) -> bool:
+    return line.get("type") == "session_meta" or "instructions" in line
+
+
+def read_codex(lines: list[dict[str, Any]]) -> list[Exchange]:
+    """The lines wrap items of the Responses API. Early versions wrote the items bare."""
+    chats: list[list[Any]] = [[]]
+    system, left_out = [], []
+    for line in lines:
+        name, item = first(line, ("type", "record_type")), as_object(line.get("payload", line))
+        if name in _CODEX_NOTES or item.get("type") in _CODEX_NOTES:
+            continue
+        if starts_codex_chat(line):
+            # `instructions` are the user's, which a message repeats.
+            system = [{"role": "system", "content": item.get("base_instructions")}]
+            chats[-1] += system if item.get("base_instructions") else []
+        elif name == "compacted":
+            # The model goes on from a summary. What is kept of the history has been read.
+            summary = {"role": "user", "content": item.get("message") or ""}
+            chats.append([*(chats[0][:1] if system and chats[0][:1] == system else ()), summary])
+        elif name == "response_item" or is_message(line):
+            chats[-1].append(item)
+        else:
+            left_out.append(_unknown_line(name))
+    return [*_transcripts(chats), *left_out]
+
+
+def _transcripts(chats: list[list[Any]]) -> list[Exchange]:
+    return [Exchange(m, is_transcript=True) for m in map(read_messages, chats) if m]
+
+
+def _unknown_line(name: Any) -> Exchange:
+    return Exchange(unknown=[f"the record {str(name)[:40]!r}"])

@@ -1,0 +1,129 @@
+"""OpenTelemetry's spans and log records, as an SDK prints them or as OTLP JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from draftgram.corpus.readers.exchange import Exchange
+from draftgram.corpus.readers.fields import as_list, as_object, first, objects, unpacked
+from draftgram.corpus.readers.messages import is_message_list
+from draftgram.corpus.readers.pairs import read_call
+
+EXPORTS = {"resourceSpans": ("scopeSpans", "spans"), "resourceLogs": ("scopeLogs", "logRecords")}
+# The conventions' names, then those of their earlier versions and of OpenInference.
+INPUTS = ("gen_ai.input.messages", "gen_ai.prompt", "llm.input_messages")
+OUTPUTS = ("gen_ai.output.messages", "gen_ai.completion", "llm.output_messages")
+_GENERATIONS = (None, "chat", "text_completion", "generate_content")
+
+
+def is_span(record: dict[str, Any]) -> bool:
+    has_id = first(as_object(record.get("context")) or record, ("span_id", "spanId")) is not None
+    return has_id or any(key.startswith(INPUTS + OUTPUTS) for key in _attributes(record))
+
+
+def read_export(record: dict[str, Any]) -> list[Exchange]:
+    return [
+        exchange
+        for key, (scopes, items) in EXPORTS.items()
+        for resource in objects(record.get(key))
+        for scope in objects(resource.get(scopes))
+        for span in objects(scope.get(items))
+        for exchange in read_span(span)
+    ]
+
+
+def read_span(span: dict[str, Any]) -> list[Exchange]:
+    attributes = _attributes(span)
+    for event in objects(span.get("events")):
+        attributes = _attributes(event) | attributes
+    operation = attributes.get("gen_ai.operation.name")
+    # An agent's span repeats what the spans of its calls hold.
+    if operation not in _GENERATIONS or not any(
+        k.startswith(("gen_ai.", "llm.")) for k in attributes
+    ):
+        return [Exchange(failure="not a generation")]
+    prompt, outputs = _messages(attributes, INPUTS), _messages(attributes, OUTPUTS)
+    status = first(as_object(span.get("status")), ("code", "status_code"))
+    failed = status in (2, "ERROR", "STATUS_CODE_ERROR") and "failed"
+    error = attributes.get("error.type") or failed
+    if prompt is None and outputs is None:
+        return [Exchange(failure=str(error or f"a span or event without {OUTPUTS[0]}"))]
+    request = {
+        "messages" if is_message_list(prompt) else "prompt": prompt,
+        "system": unpacked(attributes.get("gen_ai.system_instructions")),
+        "tools": attributes.get("gen_ai.tool.definitions"),
+    }
+    reasons = as_list(unpacked(attributes.get("gen_ai.response.finish_reasons")))
+    ending = reasons[0] if len(reasons) == 1 else None
+    return read_call(request, outputs, error=error, finish_reason=ending)
+
+
+def _attributes(span: dict[str, Any]) -> dict[str, Any]:
+    attributes = unpacked(span.get("attributes", span))
+    if isinstance(attributes, list):
+        attributes = _plain({"kvlistValue": {"values": attributes}})
+    found = as_object(_plain(span.get("body"))) | as_object(attributes)
+    return dict(_flattened(found))
+
+
+def _flattened(attributes: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Some back ends nest the attributes at the dots in their names."""
+    for key, value in attributes.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
+def _plain(value: Any) -> Any:
+    """OTLP wraps every value in an object that names its type."""
+    if not isinstance(value, dict) or len(value) != 1:
+        return value or None
+    ((name, inner),) = value.items()
+    values = as_object(inner).get("values") if name in ("kvlistValue", "arrayValue") else None
+    if name == "kvlistValue":
+        return {str(pair.get("key")): _plain(pair.get("value")) for pair in objects(values)}
+    if name == "arrayValue":
+        return [_plain(element) for element in as_list(values)]
+    if name == "intValue" and isinstance(inner, str) and inner.removeprefix("-").isdecimal():
+        return int(inner[:20])
+    return inner if name.endswith("Value") else value
+
+
+def _messages(attributes: dict[str, Any], names: tuple[str, ...]) -> Any:
+    for name in names:
+        if (value := attributes.get(name)) is not None:
+            return unpacked(value) if is_message_list(unpacked(value)) else value
+        tree: dict[str, Any] = {}
+        for key, value in attributes.items():
+            if key.startswith(f"{name}."):
+                # OpenInference wraps each element in one more name.
+                steps = key.removeprefix(f"{name}.").split(".")
+                *path, last = [s for s in steps if s not in ("message", "tool_call")] or steps
+                branch = tree
+                for step in path:
+                    branch = branch.setdefault(step, {}) if isinstance(branch, dict) else None
+                if isinstance(branch, dict):
+                    branch[last] = value
+        if isinstance(messages := _with_lists(tree), list) and messages:
+            role = "assistant" if names is OUTPUTS else "user"
+            return [_numbered_message(message, role) for message in objects(messages)]
+    return None
+
+
+def _numbered_message(message: dict[str, Any], role: str) -> dict[str, Any]:
+    """An attribute is flat, so a list of content parts is kept as its JSON."""
+    parts = [p.get("message_content", p) for p in objects(message.get("contents"))]
+    content = unpacked(message.get("content"))
+    if role == "user" and (listed := objects(content)) and all("type" in part for part in listed):
+        parts = listed
+    return {"role": role, **message, **({"content": parts} if parts else {})}
+
+
+def _with_lists(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    if all(key.isdecimal() for key in tree):
+        return [_with_lists(tree[key]) for key in sorted(tree, key=lambda key: (len(key), key))]
+    return {key: _with_lists(branch) for key, branch in tree.items()}
