@@ -14,26 +14,28 @@ _CLAUDE_NOTES = (
     *("file-history-snapshot", "custom-title", "ai-title", "last-prompt", "permission-mode", "tag"),
     *("agent-name", "agent-color", "agent-setting", "mode", "pr-link", "rate_limit_event"),
 )
+_CLAUDE_IDS = ("sessionId", "session_id", "parentUuid", "leafUuid", "messageId")
+_CLAUDE_MARKS = ("parentUuid", "leafUuid", "snapshot", "operation", "subtype")
+_FOREIGN_FIELDS = ("payload", "text", "content", "messages", "prompt", "request")
 _CODEX_NOTES = ("event_msg", "turn_context", "ghost_snapshot", "compaction", "state")
 _CODEX_LINES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
 
 
 def is_claude_line(line: dict[str, Any]) -> bool:
-    name = line.get("type")
-    if name in ("user", "assistant"):
-        has_mark = not line.keys().isdisjoint(("parentUuid", "sessionId", "session_id"))
-        return has_mark and is_message(line.get("message"))
-    marks = ("parentUuid", "leafUuid", "snapshot", "operation", "subtype")
-    return (
-        name in _CLAUDE_NOTES
-        and any(mark in line for mark in marks)
-        and ("content" not in line or "sessionId" in line)
+    if line.keys().isdisjoint(_CLAUDE_IDS) or not line.keys().isdisjoint(("text", "messages")):
+        return False
+    if line.get("type") in ("user", "assistant"):
+        return is_message(line.get("message"))
+    return line.get("type") in _CLAUDE_NOTES and not line.keys().isdisjoint(_CLAUDE_MARKS)
+
+
+def continues_claude_chat(line: dict[str, Any]) -> bool:
+    """Every version brings new types of line, which are kept so that they can be counted."""
+    is_typed = "type" in line and (
+        not line.keys().isdisjoint(_CLAUDE_IDS) or line.keys().isdisjoint(_FOREIGN_FIELDS)
     )
-
-
-def starts_claude_chat(line: dict[str, Any]) -> bool:
     is_root = line.get("parentUuid", "") is None and not line.get("isSidechain")
-    return is_root or line.get("subtype") == "init"
+    return is_typed and not is_root and line.get("subtype") != "init"
 
 
 def read_claude(lines: list[dict[str, Any]]) -> list[Exchange]:
@@ -74,7 +76,12 @@ def is_codex_line(line: dict[str, Any]) -> bool:
     )
 
 
-def starts_codex_chat(line: dict[str, Any]) -> bool:
+def continues_codex_chat(head: dict[str, Any], line: dict[str, Any]) -> bool:
+    is_typed = "type" in line or "record_type" in line
+    return is_typed and ("payload" in line) == ("payload" in head) and not _is_codex_head(line)
+
+
+def _is_codex_head(line: dict[str, Any]) -> bool:
     return line.get("type") == "session_meta" or "instructions" in line
 
 
@@ -86,7 +93,7 @@ def read_codex(lines: list[dict[str, Any]]) -> list[Exchange]:
         name, item = first(line, ("type", "record_type")), as_object(line.get("payload", line))
         if name in _CODEX_NOTES or item.get("type") in _CODEX_NOTES:
             continue
-        if starts_codex_chat(line):
+        if _is_codex_head(line):
             # `instructions` are the user's, which a message repeats.
             system = [{"role": "system", "content": item.get("base_instructions")}]
             chats[-1] += system if item.get("base_instructions") else []

@@ -22,7 +22,7 @@ from draftgram.corpus.readers.fields import (
     token_ids,
 )
 from draftgram.corpus.readers.messages import Message, is_message, is_message_list, read_messages
-from draftgram.corpus.readers.pairs import has_inner_request
+from draftgram.corpus.readers.pairs import has_inner_request, lone_chat
 from draftgram.corpus.readers.shapes import LOG_KEYS, Fields, Lines, clues, read_record
 from draftgram.corpus.readers.trace_format import Trace
 
@@ -30,6 +30,7 @@ _TEXT_FIELDS = ("text", "content", "messages", "conversations", "documents")
 _CHATS = ("messages", "conversations")
 _ID_FIELDS = ("input_ids", "token_ids", "tokens")
 _NOT_PLAIN = LOG_KEYS | {"role", "from", "type"}
+_OTHER_DOCUMENTS = frozenset(_TEXT_FIELDS + _ID_FIELDS).difference(_CHATS)
 _REMEMBERED = 1 << 16
 
 
@@ -50,8 +51,12 @@ class DocumentFinder:
         if isinstance(value, str):
             return (value,)
         if isinstance(value, dict):
-            if not self._is_named and _NOT_PLAIN.isdisjoint(value):
+            telling = _NOT_PLAIN.intersection(value)
+            if not (telling or self._is_named):
                 return self._plain_documents(value)
+            is_lone = len(telling) == 1 and _OTHER_DOCUMENTS.isdisjoint(value)
+            if is_lone and not self._is_named and (chat := lone_chat(value)):
+                return self._exchange_documents(chat)
             return self._object_documents(value)
         if isinstance(value, Lines):
             logged = value.shape.read(value.records)
@@ -166,7 +171,8 @@ class DocumentFinder:
         if exchange.ids and (self._prefer_ids or not (exchange.messages or exchange.text)):
             yield from _split_ids(exchange.ids)
         elif exchange.messages:
-            yield from (text for m in self._new_messages(exchange) for text in m.texts())
+            for new in self._new_messages(exchange):
+                yield from new.texts()
         elif exchange.text:
             yield exchange.text
         for message, ids, *_ in exchange.responses or ():

@@ -10,6 +10,7 @@ from draftgram.corpus.readers.fields import as_object, first
 from draftgram.corpus.readers.messages import Message, read_messages, read_tools
 from draftgram.corpus.readers.responses import Response
 
+TOOL_FIELDS = ("tools", "functions", "toolConfig", "config")
 _MAX_NAMES = 20
 
 
@@ -44,16 +45,19 @@ class Exchange:
     def is_empty(self) -> bool:
         """Whether the record held only what is unknown."""
         has_outcome = self.responses is not None or self.failure or self.batch_id
-        return bool(self.unknown) and not (self.has_prompt or has_outcome)
+        return bool(self.unknown) and not (self.has_prompt or self.tools or has_outcome)
 
 
 class LeftOut(Counter[str]):
     """Counts what the reader does not know, by name."""
 
     def add(self, exchange: Exchange) -> None:
-        answers = [answer.message for answer in exchange.responses or () if answer.message]
-        names = [name for m in (*(exchange.messages or ()), *answers) for name in m.unknown]
-        for name in (*exchange.unknown, *names):
+        names = exchange.unknown[:]
+        for message in exchange.messages or ():
+            names += message.unknown
+        for response in exchange.responses or ():
+            names += response.message.unknown if response.message else ()
+        for name in names:
             self[name if name in self or len(self) < _MAX_NAMES else "others"] += 1
 
     def note(self) -> str:

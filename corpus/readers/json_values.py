@@ -22,6 +22,7 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]+")
 # SGLang's request logger puts the time before each record.
 _LOG_TIME = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:[^]]*\] (?=\{)")
 _ID_LIST = re.compile(r'\[\s*(-?[0-9]|"[0-9]{1,19}")')
+_COMMA = re.compile(r"\s*,\s*(?=[{[\"])")
 _NUMBERS = re.compile(r"(?:-?(?:0|[1-9][0-9]{0,18}),\s*)+")
 # Half a pair, as a cut emoji leaves it. Released versions read it as "?" in such files.
 _CUT_EMOJI = re.compile(r"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
@@ -94,10 +95,25 @@ class _Scanner:
                 self._move_to(stamp.end())
             elif char == "[" and not _ID_LIST.match(self._text, self._at):
                 for _ in self._members("]"):
+                    yield from self._short_elements(opened)
                     yield Value(self._line, self._record(), opened)
                     self._record_line = opened
             else:
                 yield Value(opened, self._record())
+
+    def _short_elements(self, array_line: int) -> Iterator[Value]:
+        """The quick way through an array: for elements that lie in the window, and not last."""
+        while len(self._text) - self._at > _WINDOW_CHARS // 4:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except (ValueError, RecursionError):
+                break
+            comma = _COMMA.match(self._text, end)
+            if not comma or _CUT_EMOJI.search(self._text, self._at, end):
+                break
+            yield Value(self._line, value, array_line)
+            self._move_to(comma.end())
+            self._record_chars = 0
 
     def _record(self) -> Any:
         self._record_line, self._record_chars = self._line, 0

@@ -14,7 +14,7 @@ _NOT_GENERATION = re.compile(
 )
 # SGLang's --log-requests-level 2 keeps this much of each end of a long text or list.
 _SGLANG_KEPT = 1024
-_SHORTENED = "shortened by the logger"
+SHORTENED = "shortened by the logger"
 
 
 def is_other_call(record: dict[str, Any]) -> bool:
@@ -29,7 +29,7 @@ def check_litellm(exchange: Exchange, record: dict[str, Any]) -> None:
         exchange.messages = exchange.text = exchange.responses = None
         exchange.failure = "redacted by the logger"
     elif any("litellm_truncated" in text for text in texts):
-        exchange.failure = exchange.failure or _SHORTENED
+        exchange.failure = exchange.failure or SHORTENED
     elif str(record.get("cache_hit")).lower() == "true":
         exchange.failure = exchange.failure or "answered from a cache"
     elif exchange.responses is None:
@@ -48,7 +48,7 @@ def sglang_fault(record: dict[str, Any]) -> str | None:
         for side in (as_object(record.get("obj")), *outputs)
         for value in map(side.get, ("text", "input_ids", "output_ids"))
     ):
-        return _SHORTENED
+        return SHORTENED
     if as_object(record.get("obj")).get("stream") is not False and any(map(_is_delta, outputs)):
         return "only the last delta was logged: turn off --incremental-streaming-output"
     return None

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from draftgram.corpus.readers import responses
-from draftgram.corpus.readers.exchange import Exchange, read_options
+from draftgram.corpus.readers.exchange import TOOL_FIELDS, Exchange, read_options
 from draftgram.corpus.readers.fields import (
     BadRecord,
     MissingField,
@@ -57,17 +57,29 @@ PAIR_FIELDS = (
     *_RESPONSE_FIELDS,
     *responses.ID_FIELDS,
     "prompt_token_ids",
+    "prompt_ids",
     "labels",
     "request",
     "messages",
     "error",
 )
 _ONLY_CHATS = ("messages", "conversations")
+_FIELDS_BESIDE_A_CHAT = frozenset(
+    (
+        *(*_PROMPT_ID_FIELDS, *_SYSTEM_FIELDS, *TOOL_FIELDS, *responses.OUTCOME_FIELDS),
+        *("message", "model_parameters"),
+    )
+)
+
+
+def lone_chat(record: dict[str, Any]) -> Exchange | None:
+    """A quick way to the documents of a record whose only field of a log is its chat."""
+    chat = first(record, _ONLY_CHATS)
+    is_lone = _FIELDS_BESIDE_A_CHAT.isdisjoint(record) and is_message_list(chat)
+    return Exchange(read_messages(chat)) if is_lone else None
 
 
 def read(record: dict[str, Any]) -> list[Exchange]:
-    if len(record) == 1 and isinstance(chat := first(record, _ONLY_CHATS), list):
-        return [Exchange(read_messages(chat))]
     request = _request_of(record)
     response = _response_of(record, request)
     singles = not sglang_fault(record) and _one_for_each_prompt(record, request, response)
@@ -100,9 +112,11 @@ def question_in(request: dict[str, Any]) -> bool:
 def is_call(record: dict[str, Any]) -> bool:
     """A text may note the prompt that it was made with, and be no log."""
     request = _request_of(record)
-    return request is not record and bool(
-        "text" not in record or chat_in(request) or _response_of(record, request) is not None
-    )
+    if request is record:
+        return False
+    own = first(record, ("text", "content", "documents", *_ONLY_CHATS))
+    is_asked = chat_in(request) or ("prompt" in request and "text" not in record)
+    return bool(own is None or is_asked or _response_of(record, request) is not None)
 
 
 def is_pair(record: dict[str, Any]) -> bool:
@@ -121,6 +135,8 @@ def is_pair(record: dict[str, Any]) -> bool:
         return True
     if not (has_ids or (prompt and isinstance(prompt, str | list))):
         return False
+    if not has_ids and isinstance(prompt, list) and len(prompt) > 1 and not is_id_list(prompt):
+        return bool(_one_for_each_prompt(record, record, response))
     try:
         responses.check_success(record)
     except NoResponse:
@@ -247,7 +263,7 @@ def _amend_responses(
     is_echo = request.get("echo") or any(
         response is record.get(key) for key in ("text", "generated_text")
     )
-    reasoning = first(record, ("reasoning_content", "reasoning", "thinking"))
+    reasoning = first(record, ("reasoning_content", "reasoning"))
     for message in filter(None, (answer.message for answer in exchange.responses or ())):
         if is_echo and exchange.text and message.content.startswith(exchange.text):
             message.parts = [message.content.removeprefix(exchange.text)]
@@ -285,7 +301,7 @@ def _read_prompt(
     elif isinstance(request.get("input"), str) and _is_responses_api(record, request, response):
         exchange.messages = [Message("user", [request["input"]])]
     elif (prompt := first(request, (*_PROMPT_FIELDS, "request"))) is not None:
-        if isinstance(prompt, str | list):
+        if isinstance(prompt, str | list) or is_message(prompt):
             _set_prompt(exchange, prompt)
     elif response is not None and (request is not record or response is not record):
         # LiteLLM keeps a plain prompt under `messages`, and SGLang under `text`.

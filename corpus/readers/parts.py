@@ -99,7 +99,7 @@ def read_part(part: dict[str, Any]) -> tuple[Kind, Any]:
     if (name := part.get("type")) is not None:
         known, name = _BY_TYPE.get(str(name).lower()), repr(str(name)[:40])
     else:
-        keys = [key for key, value in part.items() if value is not None] or ["text"]
+        keys = [key for key, value in part.items() if value not in (None, "")] or ["text"]
         known = next((entry for key, entry in _BY_KEY.items() if key in keys), None)
         name = f"with {str(keys[0])[:40]!r}"
     if known is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from draftgram.corpus.readers.events import DONE, events_in
@@ -32,6 +33,10 @@ ID_FIELDS = (
     *("output_ids", "output_token_ids", "completion_ids", "completion_token_ids"),
     *("response_ids", "response_token_ids", "generated_ids", "generated_token_ids"),
 )
+OUTCOME_FIELDS = (
+    *("result", "error", "error_str", "exception"),
+    *("status", "status_code", "statusCode", "success"),
+)
 _SAID = ("content", "parts", "tool_calls")
 _ERROR_FIELDS = {"error", "type", "request_id"}
 _LIST_FIELDS = ("choices", "outputs", "output", "message", "messages")
@@ -40,6 +45,16 @@ _CUTTING_REASONS = (
     *("length", "max_tokens", "stop_sequence", "content_filter", "content_filtered", "safety"),
     *("recitation", "guardrail_intervened", "model_context_window_exceeded"),
 )
+# What is left of a response that a logger has cut, quoted once more, or printed as Python does.
+_MANGLED = re.compile(
+    r"""(ChatCompletion\w*|ModelResponse\w*|Completion|Response|Message)\(id=['"]"""
+    r"""|b?['"](data: ?\{|event: )"""
+    r"""|\[?\s*\{.{0,300}?['"](object['"]: ?['"](chat\.completion|text_completion|response)"""
+    r"""|role['"]: ?['"](assistant|model)['"],\s*['"](parts|content)['"])"""
+    r"""|[^\n]*['"\]}]\s*\n(event: .{0,99}?\n)?data: ?\{"(id|type|choices)""",
+    re.DOTALL,
+)
+_MANGLED_CHARS = 1000
 _MAX_CAUSE_CHARS = 80
 
 
@@ -58,12 +73,15 @@ class NoResponse(Exception):
 
 def read_responses(value: Any, ending: Ending = None) -> list[Response]:
     """One for each choice. Raises NoResponse if the value reports a failure."""
-    if isinstance(value, str) and _is_envelope(packed := unpacked(value)):
+    packed = unpacked(value)
+    if isinstance(value, str) and _is_envelope(packed):
         value = packed
     may_be_stream = isinstance(value, str | list) and value and not is_id_list(value)
     if may_be_stream and (events := events_in(value)) is not None:
         return _streamed_responses(events, ending)
     if isinstance(value, str):
+        if packed is value and _MANGLED.match(value[:_MANGLED_CHARS]):
+            raise NoResponse("a response object or a stream that is cut, or is no JSON")
         return [Response(Message("assistant", [value] if value else []), None, ending)]
     if value is None or value == {}:
         return []
@@ -84,7 +102,7 @@ def is_response(record: dict[str, Any]) -> bool:
         or isinstance(record.get("meta_info"), dict)
         or record.get("object") in ("response", "error")
         or is_gemini(record)
-        or (is_ollama(record) and "response" not in record)
+        or (is_ollama(record) and ("response" not in record or bool(record.get("thinking"))))
         or ("stopReason" in record and "message" in as_object(record.get("output")))
     )
 
@@ -170,7 +188,10 @@ def _is_envelope(value: Any) -> bool:
     choice = as_object(choices[0]) if isinstance(choices, list) and choices else {}
     return (
         (value.get("role") in ("assistant", "model") and not value.keys().isdisjoint(_SAID))
-        or (value.get("type") == "function_call" and "call_id" in value)
+        or (
+            value.get("type") in ("function_call", "tool_use")
+            and first(value, ("call_id", "id")) is not None
+        )
         or ("message" in as_object(value.get("error")) and value.keys() <= _ERROR_FIELDS)
         or ("stopReason" in value and "output" in value)
         or (is_ollama(value) and "model" in value)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from draftgram.corpus.readers import agents, pairs, streams, telemetry
 from draftgram.corpus.readers.exchange import Exchange
-from draftgram.corpus.readers.fields import as_object, describe
+from draftgram.corpus.readers.fields import as_object, describe, objects
 from draftgram.corpus.readers.loggers import is_other_call
 from draftgram.corpus.readers.messages import is_message_list, read_messages
 from draftgram.corpus.readers.responses import is_response
@@ -63,7 +63,11 @@ def _transcript(messages: Any) -> list[Exchange]:
 def _chat_under(key: str, beside: str) -> Shape:
     return Shape(
         [key],
-        lambda record: beside in record and is_message_list(record[key]) and _is_bare(record),
+        lambda record: (
+            beside in record
+            and _is_bare(record)
+            and (record[key] == [] or is_message_list(record[key]))
+        ),
         lambda record: _transcript(record[key]),
     )
 
@@ -107,7 +111,7 @@ _PROGRAMS = {
     "OTLP": Shape(telemetry.EXPORTS, _is_bare, telemetry.read_export),
     "OpenTelemetry": Shape(
         ["attributes", *telemetry.INPUTS, *telemetry.OUTPUTS],
-        lambda record: _is_bare(record) and telemetry.is_span(record),
+        lambda record: _is_bare(record) and telemetry.is_span(record) and not pairs.is_pair(record),
         telemetry.read_span,
     ),
     "SWE-agent": _chat_under("history", beside="trajectory"),
@@ -129,29 +133,24 @@ _CONVENTIONS = {
 _LINE_SHAPES = {
     "Claude Code": LineShape(
         ["type"],
-        lambda line: agents.is_claude_line(line) or (_is_typed(line) and "sessionId" in line),
-        lambda _, line: (
-            (agents.is_claude_line(line) or _is_typed(line))
-            and not (agents.starts_claude_chat(line) or agents.is_codex_line(line))
-        ),
+        lambda line: agents.is_claude_line(line) or _is_new_claude_line(line),
+        lambda _, line: agents.continues_claude_chat(line),
         agents.read_claude,
     ),
     "Codex": LineShape(
         ["type", "instructions"],
         agents.is_codex_line,
-        lambda lines, line: (
-            not (agents.starts_codex_chat(line) or agents.is_claude_line(line))
-            and ("type" in line or "record_type" in line)
-            and ("payload" in line or "payload" not in lines[0])
-        ),
+        lambda lines, line: agents.continues_codex_chat(lines[0], line),
         agents.read_codex,
     ),
     "stream": LineShape(
         ["type", "choices", "candidates", "done", "messageStart"],
-        lambda line: (
-            _is_bare(line) and streams.stream_of([line]) and ("done" not in line or "model" in line)
+        lambda line: _is_bare(line) and streams.starts(line),
+        # Some events of the Responses API repeat their `text`.
+        lambda lines, line: (
+            (_is_bare(line) or "item_id" in line or "output_index" in line)
+            and streams.continues(lines, line)
         ),
-        lambda lines, line: _is_bare(line) and streams.continues(lines, line),
         lambda lines: pairs.read_call({}, lines),
         fewest_lines=2,
     ),
@@ -162,10 +161,8 @@ LOG_KEYS = frozenset(key for keys, _ in _SHAPES for key in keys)
 LINE_KEYS = frozenset(key for shape in _LINE_SHAPES.values() for key in shape.keys)
 
 
-def _is_typed(line: Object) -> bool:
-    """Agents gain new kinds of line with every version."""
-    is_other = any(key != "error" for key in LOG_KEYS.intersection(line))
-    return isinstance(line.get("type"), str) and _is_bare(line) and not is_other
+def _is_new_claude_line(line: Object) -> bool:
+    return "sessionId" in line and "type" in line and _is_bare(line) and LOG_KEYS.isdisjoint(line)
 
 
 def line_shape_of(line: Object) -> LineShape | None:
@@ -190,5 +187,10 @@ def read_record(record: Any, fields: Fields) -> list[Exchange] | Trace | None:
 def clues(record: Object) -> str:
     """Names an unknown record's fields, and the flag that would read a chat in one of them."""
     inner = {f"{k}.{key}": v for k in record for key, v in as_object(record[k]).items()}
-    chat = next((path for path, v in (record | inner).items() if is_message_list(v)), None)
+    paths = (
+        path
+        for path, value in (record | inner).items()
+        if is_message_list(value) or any(map(pairs.chat_in, objects(value)[:1]))
+    )
+    chat = next(paths, None)
     return describe(record) + (f", and `--field {chat:.80}` would read its chat" if chat else "")

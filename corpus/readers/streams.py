@@ -289,6 +289,11 @@ _STREAMS = (
 )
 
 
+def starts(line: Event) -> bool:
+    """`done` and `response` may be anybody's keys, but Ollama names its model in every line."""
+    return stream_of([line]) is not None and ("done" not in line or "model" in line)
+
+
 def continues(events: list[Event], event: Event) -> bool:
     """Whether a file's next line belongs to the same stream as the lines before it."""
     stream, last = stream_of(events[:1]), events[-1]

@@ -7,6 +7,7 @@ from typing import Any
 
 from draftgram.corpus.readers.exchange import Exchange
 from draftgram.corpus.readers.fields import as_list, as_object, first, objects, unpacked
+from draftgram.corpus.readers.loggers import SHORTENED
 from draftgram.corpus.readers.messages import is_message_list
 from draftgram.corpus.readers.pairs import read_call
 
@@ -49,6 +50,8 @@ def read_span(span: dict[str, Any]) -> list[Exchange]:
     error = attributes.get("error.type") or failed
     if prompt is None and outputs is None:
         return [Exchange(failure=str(error or f"a span or event without {OUTPUTS[0]}"))]
+    if isinstance(prompt, str) and prompt.startswith("[{") and unpacked(prompt) is prompt:
+        return [Exchange(failure=SHORTENED)]
     request = {
         "messages" if is_message_list(prompt) else "prompt": prompt,
         "system": unpacked(attributes.get("gen_ai.system_instructions")),

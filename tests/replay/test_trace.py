@@ -157,6 +157,7 @@ def test_each_choice_is_a_request_and_one_that_was_cut_off_has_no_end_token(resp
 
 
 LITELLM = {"call_type": "acompletion"}
+FORTY = {"meta_info": {"completion_tokens": 40}}
 SGLANG = {"event": "request.finished", "obj": {"text": "q"}}
 
 
@@ -181,6 +182,12 @@ SGLANG = {"event": "request.finished", "obj": {"text": "q"}}
         ({"prompt": "q", "outputs": [{"text": "a", "finish_reason": "abort"}]}, "aborted"),
         ({**SGLANG, "out": {"text": "a" * 1024 + "..." + "a" * 1024}}, "shortened by the logger"),
         ({**SGLANG, "obj": {}, "out": {"meta_info": {}}}, "logged without text"),
+        ({**SGLANG, "out": {"text": "end.", "output_ids": [5, 2], **FORTY}}, "only the last delta"),
+        ({**SGLANG, "out": {"text": "end.", **FORTY}}, "only the last delta"),
+        (request("q", '{"error": {"message": "Busy"}}'), "Busy"),
+        ({"spanId": "1", "attributes": {"http.route": "/"}}, "not a generation"),
+        ({"spanId": "1", "attributes": {"gen_ai.request.model": "m"}}, "a span or event without"),
+        ({"schemaType": "ModelInvocationLog", "errorCode": "Throttled"}, "Throttled"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -191,6 +198,12 @@ def test_a_failed_request_is_skipped_and_counted(log_of, record, cause):
     assert found.startswith(cause) and count == 2
     with pytest.raises(dg.InputError, match=f"holds no turn.*skipped 1: {cause}"):
         list(log_of(record))
+
+
+def test_a_stream_that_broke_off_has_no_end_token(responses):
+    chunks = [{"choices": [{"delta": {"content": text}, "finish_reason": None}]} for text in "ab"]
+    with pytest.warns(UserWarning, match=r"the end of a stream \(1\)"):
+        assert responses(request("q", chunks)) == [["ab"]]
 
 
 def test_responses_without_prompts_are_played_with_a_warning(responses):

@@ -16,6 +16,7 @@ from draftgram.corpus.readers.fields import (
     text_fault,
     unpacked,
 )
+from draftgram.corpus.readers.grouping import grouped
 from draftgram.corpus.readers.messages import is_message, is_message_list
 from draftgram.corpus.readers.pairs import is_empty_chat
 from draftgram.corpus.readers.records import Record, json_records, reading
@@ -48,7 +49,8 @@ class LogEntries:
         """A log may have any name, so this is where a file's own fault is found."""
         if self._fields.record is not None:
             raise CorpusError(f"{name} is no log with a field {self._fields.record!r}")
-        return self.records(json_records(name, lines))
+        records = json_records(name, lines)
+        return self.records(records if any(self._fields) else grouped(records))
 
     def recognises(self, value: Any) -> bool:
         return True

@@ -178,3 +178,53 @@ def test_calls_that_failed_or_generate_no_text_are_counted(tmp_path):
     image = {"call_type": "aimage_generation", "messages": "i", "response": {"data": [{}]}}
     with pytest.warns(UserWarning, match=r"not a generation \(1\), too slow \(1\)"):
         assert texts_of(tmp_path, image, [{"model": "m", "messages": ASKED}, ["too slow"]]) == ["q"]
+
+
+def span(**attributes):
+    return {"spanId": "1", "attributes": {k.replace("__", "."): v for k, v in attributes.items()}}
+
+
+def user(*parts):
+    return {"messages": [{"role": "user", "content": parts}], "response": "a"}
+
+
+GENERATED = {"model": "m", "response": "a", "thinking": "r", "done": True}
+SAID = json.dumps([{"role": "assistant", "parts": [{"type": "text", "content": "a"}]}])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("record", "texts"),
+    [
+        ({"request": {"system": "s", "prompt": "q"}, "response": GENERATED}, "sqra"),
+        ({"prompt": "q", **GENERATED}, "qra"),
+        ({"prompt": "q", "response": SAID}, "qa"),
+        ({"contents": "q", "candidates": [{"content": {"parts": [{"text": "a"}]}}]}, "qa"),
+        (span(gen_ai__prompt__0__content="q", gen_ai__completion__0__content="a"), "qa"),
+        (span(llm__input_messages__0__message__content="q", gen_ai__output__messages=SAID), "qa"),
+        (user({"type": "document", "source": {"type": "text", "data": "d"}}), "da"),
+        (user({"type": "input_audio"}, {"image": {}}, {"fileData": {}}, "q"), "qa"),
+        (user({"toolResult": {"content": [{"json": [1]}, {"text": "t"}]}}), ["[1]", "t", "a"]),
+    ],
+)
+def test_the_less_usual_forms_of_a_format(tmp_path, record, texts):
+    assert texts_of(tmp_path, record) == list(texts)
+
+
+@pytest.mark.parametrize(
+    ("record", "name"),
+    [
+        (user("q", {"type": "hologram", "text": "h"}), "the content part 'hologram'"),
+        (user("q", {"hologram": {"text": "h"}}), "the content part with 'hologram'"),
+        (user("q", {"type": "tool_result", "content": [{"type": "h"}]}), "the content part 'h'"),
+        ({"prompt": "q", "response": [{"type": "h"}, {"type": "text", "text": "a"}]}, "part 'h'"),
+    ],
+)
+def test_an_unknown_part_is_counted_and_is_no_text(tmp_path, record, name):
+    with pytest.warns(UserWarning, match=rf"{name} \(2\).*--field"):
+        assert texts_of(tmp_path, record, record) == list("qaqa")
+
+
+def test_an_unknown_request_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="request of no known shape.*'ask'.*--prompt-field"):
+        assert texts_of(tmp_path, {"request": {"ask": "q"}, "response": "a"}) == ["a"]

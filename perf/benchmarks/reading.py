@@ -1,0 +1,128 @@
+"""The time to read JSON Lines and JSON arrays, beside an earlier version's.
+
+python -m perf.benchmarks.reading [--against COMMIT_OR_CHECKOUT] [--out F]
+
+Each side runs in a process of its own, and the two take turns. Times are CPU times, and leave out
+the tokenizer, which would hide the reader.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from perf.benchmarks.host_time import ROOT, unpack_commit
+from perf.timer import write_results
+
+LAYOUTS = {
+    "lines": lambda records: "".join(json.dumps(record) + "\n" for record in records),
+    "array": json.dumps,
+    "pretty array": lambda records: json.dumps(records, indent=2),
+}
+# It reads each path that it is sent, and uses only what every version offers.
+SIDE = """
+import sys, time, types
+from draftgram import read_corpus
+tokenizer = types.SimpleNamespace(encode=lambda text, add_special_tokens: [0])
+for path in sys.stdin:
+    started = time.process_time()
+    for _ in read_corpus(path.strip(), tokenizer):
+        pass
+    print(time.process_time() - started, flush=True)
+"""
+
+
+def write_files(folder: Path, count: int) -> dict[str, Path]:
+    rng = random.Random(0)
+    words = ["".join(rng.choices("etaoinshrdlu", k=rng.randint(2, 8))) for _ in range(2000)]
+
+    def text() -> str:
+        return " ".join(rng.choices(words, k=rng.randint(10, 150))) + "\n"
+
+    def chat() -> list[dict[str, str]]:
+        return [{"role": role, "content": text()} for role in ("user", "assistant") * 2]
+
+    def tool_chat() -> dict[str, object]:
+        call = {"name": "search", "arguments": json.dumps({"query": text()})}
+        messages = [
+            {"role": "user", "content": [{"type": "text", "text": text()}]},
+            {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "function": call}]},
+            {"role": "tool", "tool_call_id": "1", "content": text()},
+            {"role": "assistant", "content": text()},
+        ]
+        return {"messages": messages, "tools": [{"name": "search", "parameters": {}}]}
+
+    makers = {
+        "texts": lambda: {"text": text()},
+        "chats": lambda: {"messages": chat()},
+        "chats with tools": tool_chat,
+        "token ids": lambda: {"input_ids": rng.choices(range(50_000), k=rng.randint(20, 200))},
+    }
+    files = {}
+    for kind, make in makers.items():
+        records = [{"id": number, **make()} for number in range(count)]
+        for layout, write in LAYOUTS.items():
+            suffix = "jsonl" if layout == "lines" else "json"
+            path = files[f"{kind}, {layout}"] = folder / f"{len(files)}.{suffix}"
+            path.write_text(write(records))
+    return files
+
+
+def start_side(checkout: Path) -> subprocess.Popen[str]:
+    return subprocess.Popen(
+        [sys.executable, "-c", SIDE],
+        env=os.environ | {"PYTHONPATH": str(checkout.resolve() / "src")},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def compare(sides: dict[str, subprocess.Popen[str]], path: Path, rounds: int) -> dict[str, float]:
+    taken: dict[str, list[float]] = {name: [] for name in sides}
+    for turn in range(1 + rounds):
+        for name in sorted(sides, reverse=bool(turn % 2)):
+            print(path, file=sides[name].stdin, flush=True)
+            if not (answer := sides[name].stdout.readline()):
+                sys.exit(f"the side {name!r} failed")
+            taken[name].append(float(answer))
+    row = {f"{name}_ms": round(1e3 * statistics.median(s[1:]), 1) for name, s in taken.items()}
+    if "before" in sides:
+        row["ratio"] = round(row["now_ms"] / row["before_ms"], 2)
+    return {"megabytes": round(path.stat().st_size / 1e6, 1), **row}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--against", help="a commit or a checkout; without it, one side is timed")
+    parser.add_argument("--records", type=int, default=10_000)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--out", type=Path)
+    options = parser.parse_args()
+    results = {}
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        checkouts = {"now": ROOT}
+        if options.against and Path(options.against, "src", "draftgram").is_dir():
+            checkouts["before"] = Path(options.against)
+        elif options.against:
+            checkouts["before"] = unpack_commit(options.against, folder / "before")
+        sides = {name: stack.enter_context(start_side(path)) for name, path in checkouts.items()}
+        for name, path in write_files(folder, options.records).items():
+            row = results[name] = compare(sides, path, max(1, options.rounds))
+            print(f"{name:32}", *(f"{key} {value:<8}" for key, value in row.items()), flush=True)
+    if options.out:
+        report = {"against": options.against, "records": options.records, "files": results}
+        write_results(options.out, report)
+
+
+if __name__ == "__main__":
+    main()

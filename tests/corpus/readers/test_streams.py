@@ -1,0 +1,228 @@
+"""Streamed responses, in each way that a logger may keep them."""
+
+import json
+
+import pytest
+
+import draftgram as dg
+from tests.corpus.file_tools import jsonl, read_texts, write
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+ASKED = [{"role": "user", "content": "Tide?"}]
+SAID = ["Look it up.", "One moment.", '{"name": "tide", "arguments": {"port": 3}}']
+THOUGHT, TEXT, ARGUMENTS = ("Look ", "it up."), ("One ", "moment."), ('{"port"', ": 3}")
+
+
+def chunk(end=None, **delta):
+    return {"id": "c", "choices": [{"index": 0, "delta": delta, "finish_reason": end}]}
+
+
+def block(index, start, kind, key, pieces):
+    return [
+        {"type": "content_block_start", "index": index, "content_block": start},
+        *(
+            {"type": "content_block_delta", "index": index, "delta": {"type": kind, key: p}}
+            for p in pieces
+        ),
+        {"type": "content_block_stop", "index": index},
+    ]
+
+
+def item(index, start, kind, pieces):
+    place = {"output_index": index}
+    return [
+        {"type": "response.output_item.added", **place, "item": start},
+        *({"type": f"response.{kind}.delta", **place, "delta": piece} for piece in pieces),
+        {"type": f"response.{kind}.done", **place, "text": "".join(pieces)},
+    ]
+
+
+def converse(index, **delta):
+    return {"contentBlockDelta": {"contentBlockIndex": index, "delta": delta}}
+
+
+def gemini(*parts, **more):
+    return {"candidates": [{"content": {"role": "model", "parts": parts}, **more}]}
+
+
+def ollama(done=False, **message):
+    return {"model": "m", "message": {"role": "assistant", "content": "", **message}, "done": done}
+
+
+# The last event of each only ends the stream.
+STREAMS = {
+    "chat": [
+        *(chunk(reasoning_content=piece) for piece in THOUGHT),
+        *(chunk(content=piece) for piece in TEXT),
+        *(
+            chunk(
+                tool_calls=[
+                    {"index": 0, "id": "1", "function": {"name": "tide", "arguments": piece}}
+                ]
+            )
+            for piece in ARGUMENTS
+        ),
+        chunk("tool_calls"),
+    ],
+    "Anthropic": [
+        {"type": "message_start", "message": {"role": "assistant", "content": []}},
+        {"type": "ping"},
+        *block(0, {"type": "thinking", "thinking": ""}, "thinking_delta", "thinking", THOUGHT),
+        *block(1, {"type": "text", "text": ""}, "text_delta", "text", TEXT),
+        *block(
+            2,
+            {"type": "tool_use", "name": "tide", "input": {}},
+            "input_json_delta",
+            "partial_json",
+            ARGUMENTS,
+        ),
+        {"type": "message_delta", "delta": {"stop_reason": "tool_use"}},
+    ],
+    "Responses": [
+        {"type": "response.created", "response": {"object": "response", "output": []}},
+        *item(0, {"type": "reasoning", "summary": []}, "reasoning_summary_text", THOUGHT),
+        *item(1, {"type": "message", "role": "assistant", "content": []}, "output_text", TEXT),
+        *item(
+            2,
+            {"type": "function_call", "name": "tide", "arguments": ""},
+            "function_call_arguments",
+            ARGUMENTS,
+        ),
+        {"type": "response.completed", "response": {"object": "response", "output": []}},
+    ],
+    "Bedrock": [
+        {"messageStart": {"role": "assistant"}},
+        *(converse(0, reasoningContent={"text": piece}) for piece in THOUGHT),
+        *(converse(1, text=piece) for piece in TEXT),
+        {"contentBlockStart": {"contentBlockIndex": 2, "start": {"toolUse": {"name": "tide"}}}},
+        *(converse(2, toolUse={"input": piece}) for piece in ARGUMENTS),
+        {"messageStop": {"stopReason": "tool_use"}},
+    ],
+    "Gemini": [
+        *(gemini({"text": piece, "thought": True}) for piece in THOUGHT),
+        *(gemini({"text": piece}) for piece in TEXT),
+        gemini({"functionCall": {"name": "tide", "args": {"port": 3}}, "thoughtSignature": "x"}),
+        gemini({"text": ""}, finishReason="STOP"),
+    ],
+    "Ollama": [
+        *(ollama(thinking=piece) for piece in THOUGHT),
+        *(ollama(content=piece) for piece in TEXT),
+        ollama(tool_calls=[{"function": {"name": "tide", "arguments": {"port": 3}}}]),
+        ollama(done=True),
+    ],
+}
+
+
+def sent(events):
+    names = (f"event: {event['type']}\n" if "type" in event else "" for event in events)
+    frames = (f"{n}data: {json.dumps(e)}\n\n" for n, e in zip(names, events, strict=True))
+    return ": hold on\n\n" + "".join(frames)
+
+
+FORMS = {
+    "list": list,
+    "list as a string": json.dumps,
+    "list of strings": lambda events: [json.dumps(event) for event in events],
+    "named events": lambda events: [
+        {"event": e.get("type"), "data": json.dumps(e)} for e in events
+    ],
+    "JSON Lines": lambda events: jsonl(*events),
+    "as sent": sent,
+    "CRLF": lambda events: sent(events).replace("\n", "\r\n"),
+    "no blank lines": lambda events: sent(events).replace("\n\n", "\n"),
+    "lines": lambda events: sent(events).split("\n"),
+    "frames": lambda events: [f"{frame}\n\n" for frame in sent(events).split("\n\n")],
+}
+
+
+@pytest.fixture
+def answer(tmp_path):
+    def read(response):
+        record = {"request": {"messages": ASKED}, "response": response}
+        return read_texts(write(tmp_path / "log.jsonl", jsonl(record)))[1:]
+
+    return read
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("api", STREAMS)
+def test_a_stream_gives_what_the_model_wrote(answer, api, form):
+    assert answer(FORMS[form](STREAMS[api])) == SAID
+
+
+@pytest.mark.parametrize("form", ["JSON Lines", "as sent"])
+@pytest.mark.parametrize("api", STREAMS)
+def test_a_file_may_hold_nothing_but_a_stream(tmp_path, api, form):
+    assert read_texts(write(tmp_path / "saved.txt", FORMS[form](STREAMS[api]))) == SAID
+
+
+@pytest.mark.parametrize("api", ["Anthropic", "Responses", "Gemini", "Ollama"])
+def test_streams_that_follow_each_other_stay_apart(tmp_path, api):
+    assert read_texts(write(tmp_path / "a.jsonl", jsonl(*STREAMS[api] * 2))) == SAID * 2
+
+
+@pytest.mark.parametrize("api", STREAMS)
+def test_a_stream_that_broke_off_is_read_and_counted(answer, api):
+    with pytest.warns(UserWarning, match=r"the end of a stream \(1\)"):
+        assert answer(STREAMS[api][:-1]) == SAID
+    with pytest.warns(UserWarning, match=r"no JSON object \(1\), the end of a stream \(1\)"):
+        assert answer(sent(STREAMS[api])[:-9]) == SAID
+
+
+@pytest.mark.parametrize("api", STREAMS)
+def test_an_unknown_event_is_named_and_an_error_fails_the_request(answer, api):
+    *start, end = STREAMS[api]
+    with pytest.warns(UserWarning, match=r"the event 'aside' \(1\).*--response-field"):
+        assert answer(sent([*start, {"type": "aside", "text": "psst"}, end])) == SAID
+    with pytest.warns(UserWarning, match=r"no response to index: busy \(1\)"):
+        assert answer(sent([*start, {"type": "error", "error": {"type": "busy"}}])) == []
+
+
+def test_a_stream_of_an_unknown_kind_is_never_text(answer):
+    for stream in (sent([{"token": "a"}, {"token": "b"}]), "data: a\n\ndata: b\n\n"):
+        with pytest.warns(UserWarning, match="stream of no known kind.*--response-field"):
+            assert answer(stream) == []
+    with pytest.warns(UserWarning, match="no response found"):
+        assert answer(": keep-alive\n\n") == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [":)", ": yes\n\n", "id: 4\ndata: 7", 'data: {"a": 1}\nis one event.', '{"a": 1}\n{"a": 2}'],
+)
+def test_an_answer_may_look_a_little_like_a_stream(answer, text):
+    assert answer(text) == [text]
+
+
+@pytest.mark.parametrize("texts", [("Hi", "Hi you"), ("Hi", " you")])
+def test_sglang_streams_the_whole_text_or_its_pieces(answer, texts):
+    ends = None, {"type": "stop"}
+    events = [
+        {"text": t, "meta_info": {"finish_reason": e}} for t, e in zip(texts, ends, strict=True)
+    ]
+    assert answer(sent(events)) == ["Hi you"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps({"id": "c", "object": "chat.completion", "choices": []})[:-5],
+        json.dumps([{"role": "assistant", "parts": []}])[:-3],
+        json.dumps(sent(STREAMS["chat"]).partition("\n\n")[2]),
+        sent(STREAMS["chat"])[40:],
+        sent(STREAMS["Anthropic"])[60:],
+        str({"role": "assistant", "content": "a"}),
+        "ChatCompletion(id='c', choices=[])",
+    ],
+    ids=["cut body", "cut messages", "quoted", "no start", "no first event", "dict", "object"],
+)
+def test_what_is_left_of_a_response_is_no_text(answer, text):
+    with pytest.warns(UserWarning, match=r"cut, or is no JSON \(1\)"):
+        assert answer(text) == []
+
+
+def test_a_plain_prompts_unknown_stream_is_an_error(tmp_path):
+    record = {"prompt": "q", "response": sent([{"token": "a"}])}
+    with pytest.raises(dg.CorpusError, match=r"line 1: .*no known kind.*'token'"):
+        read_texts(write(tmp_path / "log.jsonl", jsonl(record)))
