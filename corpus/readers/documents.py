@@ -43,6 +43,7 @@ class DocumentFinder:
         self._prefer_ids = prefer_ids
         self._keys = _ID_FIELDS + _TEXT_FIELDS if prefer_ids else _TEXT_FIELDS + _ID_FIELDS
         self._seen: LRUCache[bytes, bool] = LRUCache(_REMEMBERED)
+        self._last_tools: list[dict[str, Any]] = []
         self.unanswered: Counter[str] = Counter()
         """The requests that gave no response to index, by cause."""
         self.left_out = LeftOut()
@@ -164,7 +165,8 @@ class DocumentFinder:
         self.left_out.add(exchange)
         if exchange.is_empty:
             return
-        if exchange.tools and not self._prefer_ids:
+        if exchange.tools and exchange.tools != self._last_tools and not self._prefer_ids:
+            self._last_tools = exchange.tools
             tools = [as_json(tool) for tool in exchange.tools]
             if not self._seen_before(xxhash.xxh3_128_digest(ascii(tools).encode())):
                 yield from tools

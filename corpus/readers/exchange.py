@@ -10,7 +10,6 @@ from draftgram.corpus.readers.fields import as_object, first
 from draftgram.corpus.readers.messages import Message, read_messages, read_tools
 from draftgram.corpus.readers.responses import Response
 
-TOOL_FIELDS = ("tools", "functions", "toolConfig", "config")
 _MAX_NAMES = 20
 
 

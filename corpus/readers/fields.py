@@ -20,6 +20,7 @@ _JSON_TYPES = {
     list: "an array",
     dict: "an object",
 }
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _INDEX = re.compile(r"\[(-?\d+|\*)\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -86,7 +87,7 @@ def objects(value: Any) -> list[dict[str, Any]]:
 
 
 def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return _ENCODER.encode(value)
 
 
 def is_id_list(value: Any) -> TypeGuard[list[Any]]:

@@ -34,6 +34,9 @@ _CONTENT_FIELDS = ("content", "value", "text", "refusal", "parts")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _CALL_FIELDS = ("tool_calls", "function_call")
 _SAYING_FIELDS = frozenset((*_CONTENT_FIELDS, *_REASONING_FIELDS, *_CALL_FIELDS))
+_USUAL_FIELDS = frozenset(
+    ("role", "from", "name", "content", "value", "tool_calls", "tool_call_id")
+)
 _SILENT_FIELDS = ("role", "from", "id", "type", "name", "model", "status", "finish_reason")
 # These items stand in a chat without a message around them.
 _ITEM_TYPES = (
@@ -122,11 +125,13 @@ def absorb(message: Message, more: Message) -> None:
 def read_tools(value: Any) -> list[dict[str, Any]]:
     """Tool definitions, in the form of OpenAI's chat API, which chat templates expect."""
     tools = []
-    for tool in map(as_object, _declarations(unpacked(value))):
-        function = as_object(first(tool, ("function", "toolSpec"))) or tool
-        schema = first(function, ("parameters", "input_schema", "parametersJsonSchema"))
-        schema = as_object(function.get("inputSchema")).get("json") if schema is None else schema
+    for tool in _declarations(unpacked(value)) if value else ():
+        function = as_object(tool.get("function") or tool.get("toolSpec") or tool) or tool
         if function.get("name"):
+            schema = first(function, ("parameters", "input_schema", "parametersJsonSchema"))
+            schema = (
+                as_object(function.get("inputSchema")).get("json") if schema is None else schema
+            )
             definition = {
                 "name": function["name"],
                 "description": function.get("description"),
@@ -137,21 +142,32 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
     return tools
 
 
-def _declarations(tools: Any) -> Iterator[Any]:
+def _declarations(tools: Any) -> Iterator[dict[str, Any]]:
     """Gemini groups several functions in one tool."""
-    for tool in as_list(tools):
-        group = first(as_object(tool), ("functionDeclarations", "function_declarations"))
-        yield from as_list(group or tool)
+    for tool in map(as_object, as_list(tools)):
+        group = tool.get("functionDeclarations") or tool.get("function_declarations")
+        yield from map(as_object, as_list(group)) if group else [tool]
+
+
+def _usual_message(item: dict[str, Any]) -> Message | None:
+    """A quick way for most messages: a usual role with one text, and perhaps with calls."""
+    role, text = item.get("role") or item.get("from"), item.get("content", item.get("value"))
+    if type(role) is not str or role not in _ROLES or not _USUAL_FIELDS.issuperset(item):
+        return None
+    if type(text) is list and len(text) == 1 and type(part := text[0]) is dict:
+        text = part.get("text") if len(part) == 2 and part.get("type") == "text" else None
+    elif text is None and item.get("tool_calls") and "value" not in item:
+        return Message(_ROLES[role], [], "", _calls(unpacked(item["tool_calls"])))
+    if not text or type(text) is not str or "tool_calls" in item:
+        return None
+    return Message(_ROLES[role], [text], "", [], str(item.get("tool_call_id") or ""))
 
 
 def _item_messages(item: Any) -> list[Message]:
     if not isinstance(item, dict):
         raise BadRecord(f"a message must be an object, not {kind(item)}")
-    if len(item) == 2:
-        # Most messages are a usual role and a text.
-        role, text = item.get("role") or item.get("from"), item.get("content") or item.get("value")
-        if type(text) is type(role) is str and text and role in _ROLES:
-            return [Message(_ROLES[role], [text], "", [])]
+    if message := _usual_message(item):
+        return [message]
     role = first(item, ("role", "from"))
     if role is None and "type" in item:
         # An item of the Responses API is a content part without a message around it.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from draftgram.corpus.readers import responses
-from draftgram.corpus.readers.exchange import TOOL_FIELDS, Exchange, read_options
+from draftgram.corpus.readers.exchange import Exchange, read_options
 from draftgram.corpus.readers.fields import (
     BadRecord,
     MissingField,
@@ -27,6 +27,7 @@ from draftgram.corpus.readers.messages import (
     is_message,
     is_message_list,
     read_messages,
+    read_tools,
 )
 from draftgram.corpus.readers.responses import NoResponse, Response, is_response, read_responses
 from draftgram.corpus.readers.streams import is_gemini
@@ -66,17 +67,17 @@ PAIR_FIELDS = (
 _ONLY_CHATS = ("messages", "conversations")
 _FIELDS_BESIDE_A_CHAT = frozenset(
     (
-        *(*_PROMPT_ID_FIELDS, *_SYSTEM_FIELDS, *TOOL_FIELDS, *responses.OUTCOME_FIELDS),
-        *("message", "model_parameters"),
+        *(*_PROMPT_ID_FIELDS, *_SYSTEM_FIELDS, *responses.OUTCOME_FIELDS),
+        *("message", "model_parameters", "functions", "toolConfig", "config"),
     )
 )
 
 
 def lone_chat(record: dict[str, Any]) -> Exchange | None:
-    """A quick way to the documents of a record whose only field of a log is its chat."""
+    """A quick way to the documents of a record whose only fields of a log are a chat and tools."""
     chat = first(record, _ONLY_CHATS)
     is_lone = _FIELDS_BESIDE_A_CHAT.isdisjoint(record) and is_message_list(chat)
-    return Exchange(read_messages(chat)) if is_lone else None
+    return Exchange(read_messages(chat), tools=read_tools(record.get("tools"))) if is_lone else None
 
 
 def read(record: dict[str, Any]) -> list[Exchange]:

@@ -143,12 +143,11 @@ def test_a_document_may_have_an_agents_keys(tmp_path):
 
 @pytest.mark.parametrize(
     ("record", "path"),
-    [({"run": {"log": ITEMS}}, "run.log"), ({"runs": [{"chat": ITEMS}]}, "runs")],
+    [({"run": {"log": ITEMS[:-1]}}, "run.log"), ({"runs": [{"messages": ITEMS[:-1]}]}, "runs")],
 )
-@pytest.mark.filterwarnings("ignore:.*no response")
 def test_the_error_for_an_unknown_record_points_to_its_chat(tmp_path, tokenizer, record, path):
     file = write(tmp_path / "a.jsonl", jsonl(record))
     for items in (Log(file, tokenizer), dg.read_corpus(file, tokenizer)):
         with pytest.raises(dg.CorpusError, match=f"`--field {path}` would read"):
             list(items)
-    assert read_texts(file, field=path) == DOCUMENTS
+    assert read_texts(file, field=path) == DOCUMENTS[:-1]
