@@ -16,6 +16,26 @@ _FIELD = r"(?:data|event|id|retry|):"
 _STARTS_WITH_FIELD = re.compile(rf"[\s\ufeff]*{_FIELD}")
 _KEEP_ALIVE = re.compile(r"\bping\b|keep.?alive|processing|waiting", re.IGNORECASE)
 _OTHER_LINE = re.compile(rf"^(?!{_FIELD})\S", re.MULTILINE)
+_EVENT_LINE = re.compile(r'^data: ?\{"(?:id|type|object|choices|candidates)"', re.MULTILINE)
+_MANGLED_STARTS = [
+    re.compile(pattern, re.DOTALL)
+    for pattern in (
+        # Python's print of an SDK's object, and a stream that was quoted once more.
+        r"(ChatCompletion\w*|ModelResponse\w*|Completion|Response|Message)\(id=['\"]",
+        r"b?['\"](data: ?\{|event: )",
+        # A body or a message that was cut, or printed as a dict.
+        r"\[?\s*\{.{0,300}?\Wobject\W: ?\W(chat\.completion|text_completion|response)",
+        r"\[?\s*\{.{0,300}?\Wrole\W: ?\W(assistant|model)\W,\s*\W(parts|content)\W",
+    )
+]
+
+
+def is_mangled(text: str) -> bool:
+    """Whether a text that does not parse is what a logger has left of a response or a stream."""
+    if any(start.match(text) for start in _MANGLED_STARTS):
+        return True
+    count = len(_EVENT_LINE.findall(text)) if "\ndata:" in text and "```" not in text else 0
+    return count > max(1, len(_OTHER_LINE.findall(text)))
 
 
 def starts_like_events(text: str) -> bool:

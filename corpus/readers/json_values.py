@@ -23,7 +23,7 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]+")
 _LOG_TIME = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:[^]]*\] (?=\{)")
 _ID_LIST = re.compile(r'\[\s*(-?[0-9]|"[0-9]{1,19}")')
 _COMMA = re.compile(r"\s*,\s*(?=[{[\"])")
-_NUMBERS = re.compile(r"(?:-?(?:0|[1-9][0-9]{0,18}),\s*)+")
+_NUMBERS = re.compile(r"[-0-9][-0-9, \t\n]*[0-9],(?=\s*[-0-9])")
 # Half a pair, as a cut emoji leaves it. Released versions read it as "?" in such files.
 _CUT_EMOJI = re.compile(r"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 _CUT_EMOJI_OR_BACKSLASH = re.compile(rf"(\\\\)|{_CUT_EMOJI.pattern}")
@@ -153,9 +153,14 @@ class _Scanner:
         for _ in paced(self._members("]")):
             # Token ids are most of what is long. The last of a run goes the usual way.
             if run := _NUMBERS.match(self._text, self._at, self._at + _WINDOW_CHARS):
-                numbers = run[0].split(",")[:-2]
-                values += map(int, numbers)
-                self._move_to(self._at + sum(map(len, numbers)) + len(numbers))
+                try:
+                    values += json.loads(f"[{run[0][:-1]}]")
+                except json.JSONDecodeError as error:
+                    self._move_to(self._at + error.pos - 1)
+                    self._fail_here("a number")
+                except ValueError:
+                    self._fail("a number has too many digits")
+                self._move_to(run.end())
             values.append(self._value())
         return values
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from draftgram.corpus.readers.events import DONE, events_in
+from draftgram.corpus.readers.events import DONE, events_in, is_mangled
 from draftgram.corpus.readers.fields import (
     BadRecord,
     as_object,
@@ -45,16 +44,6 @@ _CUTTING_REASONS = (
     *("length", "max_tokens", "stop_sequence", "content_filter", "content_filtered", "safety"),
     *("recitation", "guardrail_intervened", "model_context_window_exceeded"),
 )
-# What is left of a response that a logger has cut, quoted once more, or printed as Python does.
-_MANGLED = re.compile(
-    r"""(ChatCompletion\w*|ModelResponse\w*|Completion|Response|Message)\(id=['"]"""
-    r"""|b?['"](data: ?\{|event: )"""
-    r"""|\[?\s*\{.{0,300}?['"](object['"]: ?['"](chat\.completion|text_completion|response)"""
-    r"""|role['"]: ?['"](assistant|model)['"],\s*['"](parts|content)['"])"""
-    r"""|[^\n]*['"\]}]\s*\n(event: .{0,99}?\n)?data: ?\{"(id|type|choices)""",
-    re.DOTALL,
-)
-_MANGLED_CHARS = 1000
 _MAX_CAUSE_CHARS = 80
 
 
@@ -80,7 +69,7 @@ def read_responses(value: Any, ending: Ending = None) -> list[Response]:
     if may_be_stream and (events := events_in(value)) is not None:
         return _streamed_responses(events, ending)
     if isinstance(value, str):
-        if packed is value and _MANGLED.match(value[:_MANGLED_CHARS]):
+        if packed is value and is_mangled(value):
             raise NoResponse("a response object or a stream that is cut, or is no JSON")
         return [Response(Message("assistant", [value] if value else []), None, ending)]
     if value is None or value == {}:

@@ -189,7 +189,14 @@ def test_a_stream_of_an_unknown_kind_is_never_text(answer):
 
 @pytest.mark.parametrize(
     "text",
-    [":)", ": yes\n\n", "id: 4\ndata: 7", 'data: {"a": 1}\nis one event.', '{"a": 1}\n{"a": 2}'],
+    [
+        ":)",
+        f"Like so:\n```\n{sent(STREAMS['chat'][:3])}```",
+        ": yes\n\n",
+        "id: 4\ndata: 7",
+        'data: {"a": 1}\nis one event.',
+        '{"a": 1}\n{"a": 2}',
+    ],
 )
 def test_an_answer_may_look_a_little_like_a_stream(answer, text):
     assert answer(text) == [text]
@@ -211,11 +218,11 @@ def test_sglang_streams_the_whole_text_or_its_pieces(answer, texts):
         json.dumps([{"role": "assistant", "parts": []}])[:-3],
         json.dumps(sent(STREAMS["chat"]).partition("\n\n")[2]),
         sent(STREAMS["chat"])[40:],
-        sent(STREAMS["Anthropic"])[60:],
+        "HTTP/1.1 200 OK\nServer: x\n\n" + sent(STREAMS["Anthropic"]),
         str({"role": "assistant", "content": "a"}),
         "ChatCompletion(id='c', choices=[])",
     ],
-    ids=["cut body", "cut messages", "quoted", "no start", "no first event", "dict", "object"],
+    ids=["cut body", "cut messages", "quoted", "no start", "headers", "dict", "object"],
 )
 def test_what_is_left_of_a_response_is_no_text(answer, text):
     with pytest.warns(UserWarning, match=r"cut, or is no JSON \(1\)"):
