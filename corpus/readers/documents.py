@@ -11,6 +11,7 @@ import xxhash
 from cachetools import LRUCache
 
 from draftgram.corpus.index.documents import SEPARATOR
+from draftgram.corpus.readers.conventions import has_inner_request
 from draftgram.corpus.readers.exchange import Exchange, LeftOut
 from draftgram.corpus.readers.fields import (
     BadRecord,
@@ -22,7 +23,7 @@ from draftgram.corpus.readers.fields import (
     token_ids,
 )
 from draftgram.corpus.readers.messages import Message, is_message, is_message_list, read_messages
-from draftgram.corpus.readers.pairs import has_inner_request, lone_chat
+from draftgram.corpus.readers.pairs import lone_chat
 from draftgram.corpus.readers.shapes import LOG_KEYS, Fields, Lines, clues, read_record
 from draftgram.corpus.readers.trace_format import Trace
 

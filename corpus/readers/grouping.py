@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from draftgram.corpus.readers.pairs import as_pair, is_bare_request
+from draftgram.corpus.readers.conventions import as_pair, is_bare_request
 from draftgram.corpus.readers.shapes import LINE_KEYS, Lines, line_shape_of
 
 

@@ -1,4 +1,4 @@
-"""Reads a request and its response from the fields in which logs and data sets keep them."""
+"""Reads a request and its response from a record that keeps them under the usual names."""
 
 from __future__ import annotations
 
@@ -6,18 +6,29 @@ from dataclasses import replace
 from typing import Any
 
 from draftgram.corpus.readers import responses
+from draftgram.corpus.readers.conventions import (
+    BODY_FIELDS,
+    IGNORED_LABEL,
+    ONLY_CHATS,
+    PROMPT_FIELDS,
+    PROMPT_ID_FIELDS,
+    QUESTION_FIELDS,
+    chat_in,
+    one_for_each_prompt,
+    question_in,
+    request_of,
+    response_of,
+)
 from draftgram.corpus.readers.exchange import Exchange, read_options
 from draftgram.corpus.readers.fields import (
     BadRecord,
     MissingField,
-    as_list,
     as_object,
     describe,
     first,
     follow,
     is_id_list,
     kind,
-    objects,
     token_ids,
     unpacked,
 )
@@ -29,45 +40,16 @@ from draftgram.corpus.readers.messages import (
     read_messages,
     read_tools,
 )
-from draftgram.corpus.readers.responses import NoResponse, Response, is_response, read_responses
+from draftgram.corpus.readers.responses import NoResponse, Response, read_responses
 from draftgram.corpus.readers.streams import is_gemini
 
-# Where a record keeps its request: pairs, OpenAI's batch input, LiteLLM's spend logs, SGLang.
-_BODY_FIELDS = ("request", "request_body", "body", "params", "proxy_server_request", "obj")
-_CHAT_FIELDS = ("messages", "conversations", "conversation", "chat", "prompt", "input")
-_PROMPT_FIELDS = ("prompt", "prompt_text", "input", "inputs", "input_text")
-QUESTION_FIELDS = ("instruction", "question", "query")
-_PROMPT_ID_FIELDS = ("prompt_token_ids", "prompt_ids", "input_token_ids", "input_ids")
-_RESPONSE_FIELDS = (
-    *("response", "response_body", "responses", "completion", "completions", "out", "output"),
-    *("answer", "reply", "generation", "generated_text", "output_text", "response_text", "chosen"),
-)
 _SYSTEM_FIELDS = (
-    "system",
-    "system_prompt",
-    "instructions",
-    "systemInstruction",
-    "system_instruction",
+    *("system", "system_prompt", "instructions"),
+    *("systemInstruction", "system_instruction"),
 )
-_IGNORED_LABEL = -100
-
-CHAT_FIELDS = (*_CHAT_FIELDS, "turns", "request", "contents")
-REQUEST_FIELDS = (*_BODY_FIELDS, *CHAT_FIELDS, *_PROMPT_FIELDS, *QUESTION_FIELDS)
-PAIR_FIELDS = (
-    *_PROMPT_FIELDS,
-    *_RESPONSE_FIELDS,
-    *responses.ID_FIELDS,
-    "prompt_token_ids",
-    "prompt_ids",
-    "labels",
-    "request",
-    "messages",
-    "error",
-)
-_ONLY_CHATS = ("messages", "conversations")
 _FIELDS_BESIDE_A_CHAT = frozenset(
     (
-        *(*_PROMPT_ID_FIELDS, *_SYSTEM_FIELDS, *responses.OUTCOME_FIELDS),
+        *(*PROMPT_ID_FIELDS, *_SYSTEM_FIELDS, *responses.OUTCOME_FIELDS),
         *("message", "model_parameters", "functions", "toolConfig", "config"),
     )
 )
@@ -75,16 +57,16 @@ _FIELDS_BESIDE_A_CHAT = frozenset(
 
 def lone_chat(record: dict[str, Any]) -> Exchange | None:
     """A quick way to the documents of a record whose only fields of a log are a chat and tools."""
-    chat = first(record, _ONLY_CHATS)
+    chat = first(record, ONLY_CHATS)
     is_lone = _FIELDS_BESIDE_A_CHAT.isdisjoint(record) and is_message_list(chat)
     return Exchange(read_messages(chat), tools=read_tools(record.get("tools"))) if is_lone else None
 
 
 def read(record: dict[str, Any]) -> list[Exchange]:
-    request = _request_of(record)
-    response = _response_of(record, request)
-    singles = not sglang_fault(record) and _one_for_each_prompt(record, request, response)
-    return singles or [_exchange(record, request, response)]
+    request = request_of(record)
+    response = response_of(record, request)
+    singles = not sglang_fault(record) and one_for_each_prompt(request, response)
+    return [_exchange(record, *single) for single in singles or [(request, response)]]
 
 
 def read_call(request: dict[str, Any], response: Any, **outcome: Any) -> list[Exchange]:
@@ -93,120 +75,6 @@ def read_call(request: dict[str, Any], response: Any, **outcome: Any) -> list[Ex
         return [_exchange(outcome, request, {} if response is None else response)]
     except BadRecord as fault:
         return [Exchange(failure=str(fault))]
-
-
-def chat_in(request: dict[str, Any]) -> list[Any] | None:
-    for key in CHAT_FIELDS:
-        value = unpacked(request.get(key))
-        if key == "contents":
-            # Gemini's messages are the user's unless they say otherwise.
-            value = [{**m, "role": m.get("role") or "user"} for m in objects(value) if "parts" in m]
-        if is_message_list(value):
-            return list(value)
-    return None
-
-
-def question_in(request: dict[str, Any]) -> bool:
-    return isinstance(first(request, QUESTION_FIELDS), str) and request.get("prompt") is None
-
-
-def is_call(record: dict[str, Any]) -> bool:
-    """A text may note the prompt that it was made with, and be no log."""
-    request = _request_of(record)
-    if request is record:
-        return False
-    own = first(record, ("text", "content", "documents", *_ONLY_CHATS))
-    is_asked = chat_in(request) or ("prompt" in request and "text" not in record)
-    return bool(own is None or is_asked or _response_of(record, request) is not None)
-
-
-def is_pair(record: dict[str, Any]) -> bool:
-    """`input` and `output` may be anybody's keys, so neither is a log without the other."""
-    if "prompt" in record and "text" not in record:
-        return True
-    response = _response_of(record, record)
-    if response is not None and first(record, ("response", "completion", "generated_text")):
-        return True
-    prompt = first(record, (*_PROMPT_FIELDS, "request"))
-    if prompt is None and response is not None:
-        prompt = first(record, ("messages", "text"))
-    ids = first(record, _PROMPT_ID_FIELDS) or as_object(response).get("prompt_token_ids")
-    has_ids = isinstance(ids, list) and bool(ids)
-    if is_message(prompt) or is_message_list(unpacked(prompt)):
-        return True
-    if not (has_ids or (prompt and isinstance(prompt, str | list))):
-        return False
-    if not has_ids and isinstance(prompt, list) and len(prompt) > 1 and not is_id_list(prompt):
-        return bool(_one_for_each_prompt(record, record, response))
-    try:
-        responses.check_success(record)
-    except NoResponse:
-        return True
-    return response is not None or (
-        has_ids and as_list(record.get("labels"))[:1] == [_IGNORED_LABEL]
-    )
-
-
-def is_bare_request(value: Any) -> bool:
-    """Whether it is the body of a request, with no response in it."""
-    is_request = (
-        isinstance(value, dict) and "model" in value and first(value, (*_CHAT_FIELDS, "contents"))
-    )
-    return bool(is_request) and _response_of(value, value) is None
-
-
-def as_pair(request: dict[str, Any], outcome: Any) -> dict[str, Any] | None:
-    """One record for both, if `outcome` is a response or the errors of the attempts at one."""
-    if isinstance(outcome, list) and {type(error) for error in outcome} == {str}:
-        return {"request": request, "error": outcome[-1]}
-    is_answer = isinstance(outcome, dict) and (is_response(outcome) or "error" in outcome)
-    is_own = is_answer and first(outcome, _CHAT_FIELDS) is None
-    return {"request": request, "response": outcome} if is_own else None
-
-
-def has_inner_request(record: dict[str, Any]) -> bool:
-    return _request_of(record) is not record
-
-
-def is_empty_chat(record: Any) -> bool:
-    """ShareGPT's dumps hold conversations without a message."""
-    chats = ("messages", "conversations", "conversation")
-    return isinstance(record, dict) and any(record.get(key, 0) in ([], None) for key in chats)
-
-
-def _request_of(record: dict[str, Any]) -> dict[str, Any]:
-    """The object that holds the prompt and the request's options."""
-    for key in (*_BODY_FIELDS, "input", "inputs", "messages"):
-        value = record.get(key)
-        request = as_object(value)
-        request = as_object(request.get("body")) or request
-        if isinstance(value, dict) and key == "obj":
-            return request
-        keys = _CHAT_FIELDS + _PROMPT_ID_FIELDS + ("text",) * isinstance(value, dict)
-        if key in _BODY_FIELDS and first(request, (*keys, "contents")) is not None:
-            return request
-        if is_message_list(request.get("messages")):
-            return request
-    return record
-
-
-def _response_of(record: dict[str, Any], request: dict[str, Any]) -> Any:
-    """The value that holds the response, which may be the record itself. None if there is none."""
-    if is_response(record):
-        return record
-    if isinstance(record.get("result"), dict) and "custom_id" in record:
-        return record["result"].get("message") or {}
-    for key in _RESPONSE_FIELDS:
-        if record.get(key) is not None:
-            is_empty_column = record[key] == "{}" and "call_type" in record
-            return {} if is_empty_column else record[key]
-    if is_message(record.get("message")) or is_response(as_object(record.get("result"))):
-        return first(record, ("message", "result"))
-    if (ids := first(record, responses.ID_FIELDS)) is not None:
-        return ids
-    if request is record and first(record, ("prompt", "prompt_text", "prompt_token_ids")):
-        return first(record, ("text", "content", "token_ids"))
-    return {} if "response" in record and "messages" not in record else None
 
 
 def _exchange(record: dict[str, Any], request: dict[str, Any], response: Any) -> Exchange:
@@ -247,7 +115,7 @@ def _exchange(record: dict[str, Any], request: dict[str, Any], response: Any) ->
     if exchange.messages and not is_open:
         _settle_closed_chat(exchange, record, response)
     if not (exchange.has_prompt or exchange.failure):
-        asked = as_object(first(record, (*_BODY_FIELDS, *_PROMPT_FIELDS))) or request
+        asked = as_object(first(record, (*BODY_FIELDS, *PROMPT_FIELDS))) or request
         if asked is not record and any(
             isinstance(v, str | list | dict) and v for k, v in asked.items() if k != "model"
         ):
@@ -290,7 +158,7 @@ def _settle_closed_chat(exchange: Exchange, record: dict[str, Any], response: An
 def _read_prompt(
     exchange: Exchange, record: dict[str, Any], request: dict[str, Any], response: Any
 ) -> None:
-    ids = first(request, _PROMPT_ID_FIELDS) or first(as_object(response), ["prompt_token_ids"])
+    ids = first(request, PROMPT_ID_FIELDS) or first(as_object(response), ["prompt_token_ids"])
     if is_id_list(ids):
         exchange.ids = token_ids(ids)
     if (prompt := chat_in(request)) is not None:
@@ -301,13 +169,13 @@ def _read_prompt(
         exchange.messages = read_messages([{"role": "user", "content": request["contents"]}])
     elif isinstance(request.get("input"), str) and _is_responses_api(record, request, response):
         exchange.messages = [Message("user", [request["input"]])]
-    elif (prompt := first(request, (*_PROMPT_FIELDS, "request"))) is not None:
+    elif (prompt := first(request, (*PROMPT_FIELDS, "request"))) is not None:
         if isinstance(prompt, str | list) or is_message(prompt):
             _set_prompt(exchange, prompt)
     elif response is not None and (request is not record or response is not record):
         # LiteLLM keeps a plain prompt under `messages`, and SGLang under `text`.
         prompt = first(request, ("messages", "text"))
-        if isinstance(prompt, str | list) and prompt is not response and prompt != "{}":
+        if prompt != "{}" and isinstance(prompt, str | list) and prompt is not response:
             _set_prompt(exchange, prompt)
     if (chat := exchange.messages) and chat[0].role != "system":
         chat[:0] = _system_of(request)
@@ -359,36 +227,16 @@ def _alpaca_messages(request: dict[str, Any], question: str) -> list[Message]:
 def _split_at_labels(exchange: Exchange, labels: list[Any]) -> None:
     """Training data marks the prompt's tokens with a label that the loss ignores."""
     assert exchange.ids is not None
-    start = next((i for i, label in enumerate(labels) if label != _IGNORED_LABEL), 0)
+    start = next((i for i, label in enumerate(labels) if label != IGNORED_LABEL), 0)
     if start and len(labels) == len(exchange.ids):
         exchange.responses = [Response(None, exchange.ids[start:])]
         exchange.ids = exchange.ids[:start]
 
 
-def _one_for_each_prompt(
-    record: dict[str, Any], request: dict[str, Any], response: Any
-) -> list[Exchange]:
-    """Splits a request with a list of prompts. The samples of each prompt stand side by side."""
-    batches = {
-        key: prompts
-        for key in ("prompt", "text", "input_ids")
-        if isinstance(prompts := request.get(key), list) and prompts is not response
-        if len(prompts) > 1 and all(isinstance(p, str) or is_id_list(p) for p in prompts)
-    }
-    outputs = batches and (as_object(response).get("choices") or response)
-    if not isinstance(outputs, list) or any(len(outputs) % len(p) for p in batches.values()):
-        return []
-    exchanges = []
-    for index, output in enumerate(outputs):
-        single = {key: each[index * len(each) // len(outputs)] for key, each in batches.items()}
-        exchanges.append(_exchange(record, request | single, output))
-    return exchanges
-
-
 def read_named(record: Any, prompt_path: str | None, response_path: str | None) -> list[Exchange]:
     """Whichever of the two fields is not named is looked for in the usual places."""
     whole = as_object(record)
-    request = _request_of(whole)
+    request = request_of(whole)
     if prompt_path:
         prompt = follow(record, prompt_path)
         if isinstance(prompt, dict) and not is_message(prompt):
@@ -396,7 +244,7 @@ def read_named(record: Any, prompt_path: str | None, response_path: str | None) 
         else:
             request = {"prompt": [prompt] if is_message(prompt) else prompt}
     if not response_path:
-        return [_exchange(whole, request, _response_of(whole, request))]
+        return [_exchange(whole, request, response_of(whole, request))]
     try:
         response = follow(record, response_path)
     except MissingField:

@@ -11,18 +11,9 @@ Kind: TypeAlias = Literal["text", "reasoning", "call", "result", "unknown"]
 _Reader: TypeAlias = Callable[[dict[str, Any]], Any]
 
 _MEDIA = (
-    *(
-        "image",
-        "image_url",
-        "input_image",
-        "image_file",
-        "image_embeds",
-        "image_pil",
-        "blob",
-        "uri",
-    ),
+    *("image", "image_url", "input_image", "image_file", "image_embeds", "image_pil"),
     *("audio", "audio_url", "input_audio", "output_audio", "video", "video_url", "input_video"),
-    *("file", "input_file", "inlineData", "inline_data", "fileData", "file_data"),
+    *("file", "input_file", "inlineData", "inline_data", "fileData", "file_data", "blob", "uri"),
 )
 _MARKS = ("redacted_thinking", "cachePoint", "thoughtSignature", "thought_signature")
 

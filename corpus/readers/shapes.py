@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
-from draftgram.corpus.readers import agents, pairs, streams, telemetry
+from draftgram.corpus.readers import agents, conventions, pairs, streams, telemetry
 from draftgram.corpus.readers.exchange import Exchange
 from draftgram.corpus.readers.fields import as_object, describe, objects
 from draftgram.corpus.readers.loggers import is_other_call
@@ -16,7 +16,7 @@ from draftgram.corpus.readers.trace_format import Trace, trace_of
 Object: TypeAlias = dict[str, Any]
 
 _DOCUMENT_FIELDS = ("text", "content", "documents", "input_ids", "token_ids", "tokens")
-_OWN_FIELDS = frozenset((*pairs.REQUEST_FIELDS, *_DOCUMENT_FIELDS)) - {"body"}
+_OWN_FIELDS = frozenset((*conventions.REQUEST_FIELDS, *_DOCUMENT_FIELDS)) - {"body"}
 
 
 class Fields(NamedTuple):
@@ -111,7 +111,9 @@ _PROGRAMS = {
     "OTLP": Shape(telemetry.EXPORTS, _is_bare, telemetry.read_export),
     "OpenTelemetry": Shape(
         ["attributes", *telemetry.INPUTS, *telemetry.OUTPUTS],
-        lambda record: _is_bare(record) and telemetry.is_span(record) and not pairs.is_pair(record),
+        lambda record: (
+            _is_bare(record) and telemetry.is_span(record) and not conventions.is_pair(record)
+        ),
         telemetry.read_span,
     ),
     "SWE-agent": _chat_under("history", beside="trajectory"),
@@ -119,16 +121,16 @@ _PROGRAMS = {
 }
 # These are told by their fields' names, which a record may mix, so they share one reader.
 _CONVENTIONS = {
-    "chat": Shape(pairs.CHAT_FIELDS, pairs.chat_in, pairs.read),
-    "Alpaca": Shape(pairs.QUESTION_FIELDS, pairs.question_in, pairs.read),
-    "request and response": Shape(pairs.REQUEST_FIELDS, pairs.is_call, pairs.read),
+    "chat": Shape(conventions.CHAT_FIELDS, conventions.chat_in, pairs.read),
+    "Alpaca": Shape(conventions.QUESTION_FIELDS, conventions.question_in, pairs.read),
+    "request and response": Shape(conventions.REQUEST_FIELDS, conventions.is_call, pairs.read),
     "batch": Shape(["custom_id"], lambda record: record["custom_id"] is not None, pairs.read),
     "server's response": Shape(
         ["choices", "outputs", "meta_info", "object", "candidates", "done", "stopReason", "error"],
         lambda record: is_response(record) or isinstance(record.get("error"), dict),
         pairs.read,
     ),
-    "prompt and completion": Shape(pairs.PAIR_FIELDS, pairs.is_pair, pairs.read),
+    "prompt and completion": Shape(conventions.PAIR_FIELDS, conventions.is_pair, pairs.read),
 }
 _LINE_SHAPES = {
     "Claude Code": LineShape(
@@ -190,7 +192,7 @@ def clues(record: Object) -> str:
     paths = (
         path
         for path, value in (record | inner).items()
-        if is_message_list(value) or any(map(pairs.chat_in, objects(value)[:1]))
+        if is_message_list(value) or any(map(conventions.chat_in, objects(value)[:1]))
     )
     chat = next(paths, None)
     return describe(record) + (f", and `--field {chat:.80}` would read its chat" if chat else "")

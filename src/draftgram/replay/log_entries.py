@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from draftgram.corpus.readers.conventions import is_empty_chat
 from draftgram.corpus.readers.decoding import Line
 from draftgram.corpus.readers.exchange import Exchange, LeftOut
 from draftgram.corpus.readers.fields import (
@@ -18,7 +19,6 @@ from draftgram.corpus.readers.fields import (
 )
 from draftgram.corpus.readers.grouping import grouped
 from draftgram.corpus.readers.messages import is_message, is_message_list
-from draftgram.corpus.readers.pairs import is_empty_chat
 from draftgram.corpus.readers.records import Record, json_records, reading
 from draftgram.corpus.readers.shapes import Fields, clues, read_record
 from draftgram.corpus.readers.trace_format import Trace
