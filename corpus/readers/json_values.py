@@ -22,11 +22,13 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]+")
 # SGLang's request logger puts the time before each record.
 _LOG_TIME = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:[^]]*\] (?=\{)")
 _ID_LIST = re.compile(r'\[\s*(-?[0-9]|"[0-9]{1,19}")')
-_NUMBERS = re.compile(r"(?:-?(?:0|[1-9][0-9]{0,18}),\s*)+")
+_COMMA = re.compile(r"\s*,\s*(?=[{[\"])")
+_NUMBERS = re.compile(r"[-0-9][-0-9, \t\n]*[0-9],(?=\s*[-0-9])")
 # Half a pair, as a cut emoji leaves it. Released versions read it as "?" in such files.
 _CUT_EMOJI = re.compile(r"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 _CUT_EMOJI_OR_BACKSLASH = re.compile(rf"(\\\\)|{_CUT_EMOJI.pattern}")
 _BROKEN_STRING = "the line ends inside a string, or has a raw tab in one"
+_LINE_DECODER = json.JSONDecoder()
 # Python and pandas write NaN for a value that is missing.
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 
@@ -44,23 +46,25 @@ class Value(NamedTuple):
 
 def json_values(name: str, lines: Iterator[Line]) -> Iterator[Value]:
     """A top-level array gives its elements, unless it is a list of token ids."""
-    for number, text in lines:
-        text = text.lstrip(_PADDING)
-        if stamp := _LOG_TIME.match(text):
-            text = text[stamp.end() :]
-        if not text:
-            continue
-        try:
-            value = json.loads(text.rstrip(_PADDING))
-        except (ValueError, RecursionError):
-            break
-        if isinstance(value, list) and value and not _is_token_id(value[0]):
-            yield from (Value(number, element, number) for element in value)
-        else:
-            yield Value(number, value)
-    else:
-        return
-    yield from paced(_Scanner(name, number, chain([(number, text)], lines)).values())
+    for start, block in lines:
+        for number, text in enumerate(block.split("\n"), start):
+            text = text.strip(_PADDING)
+            if not text:
+                continue
+            if text[0] == "[" and (stamp := _LOG_TIME.match(text)):
+                text = text[stamp.end() :]
+            try:
+                value, end = _LINE_DECODER.raw_decode(text)
+            except (ValueError, RecursionError):
+                end = 0
+            if end < len(text):
+                rest = block.split("\n", number - start)[-1]
+                yield from paced(_Scanner(name, number, chain([(number, rest)], lines)).values())
+                return
+            if isinstance(value, list) and value and not _is_token_id(value[0]):
+                yield from (Value(number, element, number) for element in value)
+            else:
+                yield Value(number, value)
 
 
 def _is_token_id(value: Any) -> bool:
@@ -91,10 +95,25 @@ class _Scanner:
                 self._move_to(stamp.end())
             elif char == "[" and not _ID_LIST.match(self._text, self._at):
                 for _ in self._members("]"):
+                    yield from self._short_elements(opened)
                     yield Value(self._line, self._record(), opened)
                     self._record_line = opened
             else:
                 yield Value(opened, self._record())
+
+    def _short_elements(self, array_line: int) -> Iterator[Value]:
+        """The quick way through an array: for elements that lie in the window, and not last."""
+        while len(self._text) - self._at > _WINDOW_CHARS // 4:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except (ValueError, RecursionError):
+                break
+            comma = _COMMA.match(self._text, end)
+            if not comma or _CUT_EMOJI.search(self._text, self._at, end):
+                break
+            yield Value(self._line, value, array_line)
+            self._move_to(comma.end())
+            self._record_chars = 0
 
     def _record(self) -> Any:
         self._record_line, self._record_chars = self._line, 0
@@ -134,9 +153,14 @@ class _Scanner:
         for _ in paced(self._members("]")):
             # Token ids are most of what is long. The last of a run goes the usual way.
             if run := _NUMBERS.match(self._text, self._at, self._at + _WINDOW_CHARS):
-                numbers = run[0].split(",")[:-2]
-                values += map(int, numbers)
-                self._move_to(self._at + sum(map(len, numbers)) + len(numbers))
+                try:
+                    values += json.loads(f"[{run[0][:-1]}]")
+                except json.JSONDecodeError as error:
+                    self._move_to(self._at + error.pos - 1)
+                    self._fail_here("a number")
+                except ValueError:
+                    self._fail("a number has too many digits")
+                self._move_to(run.end())
             values.append(self._value())
         return values
 

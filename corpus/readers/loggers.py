@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from draftgram.corpus.readers.exchange import Exchange
-from draftgram.corpus.readers.fields import as_object
+from draftgram.corpus.readers.fields import as_list, as_object
 
 # LiteLLM logs every call that passes through it, and names each by its route.
 _NOT_GENERATION = re.compile(
@@ -36,14 +36,30 @@ def check_litellm(exchange: Exchange, record: dict[str, Any]) -> None:
         exchange.responses = []
 
 
-def is_shortened(record: dict[str, Any]) -> bool:
+def sglang_fault(record: dict[str, Any]) -> str | None:
+    """Says why a line of SGLang's log does not hold the whole request, if so."""
     if record.get("event") != "request.finished":
-        return False
-    outputs = record["out"] if isinstance(record.get("out"), list) else [record.get("out")]
-    return any(
+        return None
+    outputs = [as_object(output) for output in as_list(record.get("out"))]
+    if any(
         isinstance(value, str | list)
         and len(value) > 2 * _SGLANG_KEPT
         and value[_SGLANG_KEPT:-_SGLANG_KEPT] in ("...", ["..."])
-        for side in map(as_object, (record.get("obj"), *outputs))
+        for side in (as_object(record.get("obj")), *outputs)
         for value in map(side.get, ("text", "input_ids", "output_ids"))
-    )
+    ):
+        return SHORTENED
+    if as_object(record.get("obj")).get("stream") is not False and any(map(_is_delta, outputs)):
+        return "only the last delta was logged: turn off --incremental-streaming-output"
+    return None
+
+
+def _is_delta(output: dict[str, Any]) -> bool:
+    count = as_object(output.get("meta_info")).get("completion_tokens")
+    ids, text = output.get("output_ids"), output.get("text")
+    if not isinstance(count, int):
+        return False
+    # The end token may be counted, but left out.
+    if isinstance(ids, list):
+        return len(ids) < count - 1
+    return isinstance(text, str) and len(text.encode(errors="replace")) < count - 1

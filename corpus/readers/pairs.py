@@ -1,0 +1,255 @@
+"""Reads a request and its response from a record that keeps them under the usual names."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from draftgram.corpus.readers import responses
+from draftgram.corpus.readers.conventions import (
+    BODY_FIELDS,
+    IGNORED_LABEL,
+    ONLY_CHATS,
+    PROMPT_FIELDS,
+    PROMPT_ID_FIELDS,
+    QUESTION_FIELDS,
+    chat_in,
+    one_for_each_prompt,
+    question_in,
+    request_of,
+    response_of,
+)
+from draftgram.corpus.readers.exchange import Exchange, read_options
+from draftgram.corpus.readers.fields import (
+    BadRecord,
+    MissingField,
+    as_object,
+    describe,
+    first,
+    follow,
+    is_id_list,
+    kind,
+    token_ids,
+    unpacked,
+)
+from draftgram.corpus.readers.loggers import check_litellm, sglang_fault
+from draftgram.corpus.readers.messages import (
+    Message,
+    is_message,
+    is_message_list,
+    read_messages,
+    read_tools,
+)
+from draftgram.corpus.readers.responses import NoResponse, Response, read_responses
+from draftgram.corpus.readers.streams import is_gemini
+
+_SYSTEM_FIELDS = (
+    *("system", "system_prompt", "instructions"),
+    *("systemInstruction", "system_instruction"),
+)
+_FIELDS_BESIDE_A_CHAT = frozenset(
+    (
+        *(*PROMPT_ID_FIELDS, *_SYSTEM_FIELDS, *responses.OUTCOME_FIELDS),
+        *("message", "model_parameters", "functions", "toolConfig", "config"),
+    )
+)
+
+
+def lone_chat(record: dict[str, Any]) -> Exchange | None:
+    """A quick way to the documents of a record whose only fields of a log are a chat and tools."""
+    chat = first(record, ONLY_CHATS)
+    is_lone = _FIELDS_BESIDE_A_CHAT.isdisjoint(record) and is_message_list(chat)
+    return Exchange(read_messages(chat), tools=read_tools(record.get("tools"))) if is_lone else None
+
+
+def read(record: dict[str, Any]) -> list[Exchange]:
+    request = request_of(record)
+    response = response_of(record, request)
+    singles = not sglang_fault(record) and one_for_each_prompt(request, response)
+    return [_exchange(record, *single) for single in singles or [(request, response)]]
+
+
+def read_call(request: dict[str, Any], response: Any, **outcome: Any) -> list[Exchange]:
+    """For logs that mix calls of many kinds, where one that is unknown fails alone."""
+    try:
+        return [_exchange(outcome, request, {} if response is None else response)]
+    except BadRecord as fault:
+        return [Exchange(failure=str(fault))]
+
+
+def _exchange(record: dict[str, Any], request: dict[str, Any], response: Any) -> Exchange:
+    for key in ("prompt_token_ids", *responses.ID_FIELDS):
+        if isinstance(ids := record.get(key), list) and ids and isinstance(ids[0], str):
+            raise BadRecord(f"{key} must hold integers, without quotes")
+    exchange = Exchange()
+    if record.get("custom_id") is not None:
+        exchange.batch_id = str(record["custom_id"])
+    if cause := sglang_fault(record):
+        return replace(exchange, failure=cause)
+    _read_prompt(exchange, record, request, response)
+    # A null beside a chat that ends in an answer only fills a table's column.
+    is_open = exchange.messages and exchange.messages[-1].role != "assistant"
+    response = {} if response is None and is_open and "response" in record else response
+    read_options(exchange, {**as_object(record.get("model_parameters")), **record, **request})
+    try:
+        responses.check_success(record)
+        turns = read_messages(response) if is_open and is_message_list(response) else []
+        if any(turn.role == "tool" for turn in turns) and turns[0].role == "assistant":
+            # A completion with tools' results in it took several requests.
+            exchange.messages = [*(exchange.messages or ()), *turns]
+        elif response is not None:
+            exchange.responses = read_responses(response, responses.ending_of(record))
+            _amend_responses(exchange, record, request, response)
+        elif exchange.ids and is_id_list(labels := record.get("labels")):
+            _split_at_labels(exchange, labels)
+        ids = first(record, responses.ID_FIELDS)
+        if exchange.responses and len(exchange.responses) == 1 and is_id_list(ids):
+            exchange.responses = [exchange.responses[0]._replace(ids=token_ids(ids))]
+    except NoResponse as failure:
+        exchange.failure = str(failure)
+    except BadRecord as fault:
+        if not exchange.messages:
+            raise
+        # The messages still serve a corpus.
+        exchange.failure = str(fault)
+    if exchange.messages and not is_open:
+        _settle_closed_chat(exchange, record, response)
+    if not (exchange.has_prompt or exchange.failure):
+        asked = as_object(first(record, (*BODY_FIELDS, *PROMPT_FIELDS))) or request
+        if asked is not record and any(
+            isinstance(v, str | list | dict) and v for k, v in asked.items() if k != "model"
+        ):
+            exchange.unknown.append(f"a request of no known shape ({describe(asked)})")
+    if "call_type" in record:
+        check_litellm(exchange, record)
+    return exchange
+
+
+def _amend_responses(
+    exchange: Exchange, record: dict[str, Any], request: dict[str, Any], response: Any
+) -> None:
+    """Takes off a prompt that a response repeats, and adds reasoning that stands beside it."""
+    is_echo = request.get("echo") or any(
+        response is record.get(key) for key in ("text", "generated_text")
+    )
+    reasoning = first(record, ("reasoning_content", "reasoning"))
+    for message in filter(None, (answer.message for answer in exchange.responses or ())):
+        if is_echo and exchange.text and message.content.startswith(exchange.text):
+            message.parts = [message.content.removeprefix(exchange.text)]
+        if isinstance(reasoning, str) and exchange.messages:
+            message.reasoning = message.reasoning or reasoning
+    answers = exchange.responses or []
+    if request.get("raw") is True:
+        exchange.responses = [answer._replace(is_chat=False) for answer in answers]
+    elif exchange.text and answers and answers[0].is_chat and (system := _system_of(request)):
+        # Ollama puts a plain prompt, too, into the chat template.
+        exchange.messages, exchange.text = [*system, Message("user", [exchange.text])], None
+
+
+def _settle_closed_chat(exchange: Exchange, record: dict[str, Any], response: Any) -> None:
+    """Beside a chat that ends in an answer, data sets put a copy of it, or the right answer."""
+    assert exchange.messages
+    answers = [answer.message for answer in exchange.responses or () if answer.message]
+    is_copy = [answer.digest() for answer in answers] == [exchange.messages[-1].digest()]
+    if is_copy or (response is not None and response is record.get("answer")):
+        exchange.responses = exchange.failure = None
+
+
+def _read_prompt(
+    exchange: Exchange, record: dict[str, Any], request: dict[str, Any], response: Any
+) -> None:
+    ids = first(request, PROMPT_ID_FIELDS) or first(as_object(response), ["prompt_token_ids"])
+    if is_id_list(ids):
+        exchange.ids = token_ids(ids)
+    if (prompt := chat_in(request)) is not None:
+        exchange.messages = read_messages(prompt)
+    elif question_in(request):
+        exchange.messages = _alpaca_messages(request, first(request, QUESTION_FIELDS))
+    elif request.get("contents") and (request is not record or is_gemini(as_object(response))):
+        exchange.messages = read_messages([{"role": "user", "content": request["contents"]}])
+    elif isinstance(request.get("input"), str) and _is_responses_api(record, request, response):
+        exchange.messages = [Message("user", [request["input"]])]
+    elif (prompt := first(request, (*PROMPT_FIELDS, "request"))) is not None:
+        if isinstance(prompt, str | list) or is_message(prompt):
+            _set_prompt(exchange, prompt)
+    elif response is not None and (request is not record or response is not record):
+        # LiteLLM keeps a plain prompt under `messages`, and SGLang under `text`.
+        prompt = first(request, ("messages", "text"))
+        if prompt != "{}" and isinstance(prompt, str | list) and prompt is not response:
+            _set_prompt(exchange, prompt)
+    if (chat := exchange.messages) and chat[0].role != "system":
+        chat[:0] = _system_of(request)
+
+
+def _system_of(request: dict[str, Any]) -> list[Message]:
+    system = first(request, _SYSTEM_FIELDS) or first(
+        as_object(request.get("config")), _SYSTEM_FIELDS[-2:]
+    )
+    system = system.get("parts") if isinstance(system, dict) else system
+    is_text = system and isinstance(system, str | list)
+    return read_messages([{"role": "system", "content": system}]) if is_text else []
+
+
+def _set_prompt(exchange: Exchange, prompt: Any) -> None:
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+        prompt = prompt[0]
+    if is_message_list(unpacked(prompt)) or is_message(prompt):
+        exchange.messages = read_messages([prompt] if is_message(prompt) else unpacked(prompt))
+    elif isinstance(prompt, str):
+        exchange.text = prompt
+    elif is_id_list(prompt):
+        exchange.ids = token_ids(prompt)
+    elif isinstance(prompt, list) and prompt and all(isinstance(p, str | list) for p in prompt):
+        exchange.failure = "several prompts in one request"
+    elif prompt:
+        raise BadRecord(f"a prompt must be text, token ids or chat messages, not {kind(prompt)}")
+
+
+def _is_responses_api(record: dict[str, Any], request: dict[str, Any], response: Any) -> bool:
+    return (
+        str(record.get("url")).endswith("/responses")
+        or isinstance(as_object(response).get("output"), list)
+        or "instructions" in request
+    )
+
+
+def _alpaca_messages(request: dict[str, Any], question: str) -> list[Message]:
+    messages = []
+    history = request.get("history")
+    for pair in history if isinstance(history, list) else []:
+        if not (isinstance(pair, list) and [type(text) for text in pair] == [str, str]):
+            raise BadRecord("history must hold pairs of texts")
+        messages += [Message("user", pair[:1]), Message("assistant", pair[1:])]
+    extra = first(request, ("input", "context"))
+    return [*messages, Message("user", [question, *[extra] * bool(extra and type(extra) is str)])]
+
+
+def _split_at_labels(exchange: Exchange, labels: list[Any]) -> None:
+    """Training data marks the prompt's tokens with a label that the loss ignores."""
+    assert exchange.ids is not None
+    start = next((i for i, label in enumerate(labels) if label != IGNORED_LABEL), 0)
+    if start and len(labels) == len(exchange.ids):
+        exchange.responses = [Response(None, exchange.ids[start:])]
+        exchange.ids = exchange.ids[:start]
+
+
+def read_named(record: Any, prompt_path: str | None, response_path: str | None) -> list[Exchange]:
+    """Whichever of the two fields is not named is looked for in the usual places."""
+    whole = as_object(record)
+    request = request_of(whole)
+    if prompt_path:
+        prompt = follow(record, prompt_path)
+        if isinstance(prompt, dict) and not is_message(prompt):
+            request = prompt
+        else:
+            request = {"prompt": [prompt] if is_message(prompt) else prompt}
+    if not response_path:
+        return [_exchange(whole, request, response_of(whole, request))]
+    try:
+        response = follow(record, response_path)
+    except MissingField:
+        response = None
+    exchange = _exchange(whole, request, {} if response is None else response)
+    if response is None:
+        exchange.failure = exchange.failure or f"nothing at {response_path}"
+    return [exchange]
