@@ -11,6 +11,7 @@ from draftgram.corpus.readers.exchange import Exchange
 from draftgram.corpus.readers.messages import Message, ToolCall
 from draftgram.corpus.readers.responses import Response
 from draftgram.replay import chat_prompts, spool
+from draftgram.replay.chat_response import NO_REASONING
 from draftgram.replay.chat_template import ChatTemplate, Turn
 from draftgram.replay.encoding import Encoder
 from draftgram.replay.trace import Conversation
@@ -107,7 +108,7 @@ def test_every_turn_is_played_whole_and_in_the_templates_own_tags(with_template,
                 assert message.role == "assistant" or message.content in prompt
             assert not tools or "depth" in prompt
             assert response.endswith(">") and "draftgram" not in prompt + response
-            assert not causes or chat is AGENT
+            assert causes <= {NO_REASONING} or chat is AGENT
             for tag, cause in (("think>", "reasoning"), ("tool_call>", "tool calls")):
                 is_counted = f"the chat template has no form for {cause}" in causes
                 assert tag not in response or tag in SOURCES[name] or is_counted
@@ -168,7 +169,7 @@ def test_what_a_model_writes(with_template, name, message, written):
     for chat in ([user("Bled?"), message], [*PLAIN, user("Bled?"), message]):
         requests, encoder = encoded(tokenizer, chat)
         assert tokenizer.decode(requests[-1].response) == written
-        assert not encoder.approximated
+        assert set(encoder.approximated) <= {NO_REASONING}
 
 
 @pytest.mark.parametrize("name", ["gptoss", "qwen3", "nemotron_3_nano", "gemma4_v10", "glm4_7"])
@@ -215,6 +216,8 @@ def test_approximated_responses_are_counted_by_cause(with_template):
     assert causes("gemma3", [AGENT[0], SAYING, *PLAIN]) == {"these tools": 3, "a greeting": 3}
     broken = [user("Bled?"), Message("assistant", calls=[ToolCall("depth", '{"lake": "Bl')])]
     assert causes("qwen3", broken) == {}
+    assert causes("deepseekv3", PLAIN) == {NO_REASONING: 2}
+    assert causes("gemma3", [user("Hello."), *PLAIN]) == {"two questions in a row": 2}
     assert causes("qwen3_coder", broken) == {"a tool call's arguments are not a JSON object": 1}
 
 

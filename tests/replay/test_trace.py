@@ -110,14 +110,16 @@ def test_other_templates(responses, tokenizer, name):
 def test_a_template_may_refuse_a_chat_or_be_missing(log_of, tokenizer):
     other = copy.copy(tokenizer)
     other.chat_template = (
-        "{% for m in messages %}{% if m.role != ('user', 'assistant')[loop.index0 % 2] %}"
+        "{% for m in messages %}"
+        "{% if m.role != ('user', 'assistant')[loop.index0 % 2] or m.content == 'no' %}"
         "{{ raise_exception('roles must alternate') }}{% endif %}{{ m.content }}|{% endfor %}"
     )
     system = {"role": "system", "content": "s"}
-    records = {"messages": [system, *chat("q", "a")]}, {"messages": chat("q") + chat("q", "a")}
+    records = {"messages": [system, *chat("q", "a")]}, {"messages": chat("no", "a")}
     log = log_of(*records, tokenizer=other)
     assert decoded(log, tokenizer) == [[("s\n\nq|", "a|<|im_end|>")]]
     assert log.skipped == {"the chat template refuses it: roles must alternate": 1}
+    assert log.approximated == {"the chat template has no place for a system message": 1}
     other.chat_template = None
     with pytest.raises(dg.InputError, match="no chat template"):
         list(log_of(*records, tokenizer=other))

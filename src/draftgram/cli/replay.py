@@ -77,7 +77,7 @@ def _run(args: argparse.Namespace) -> int:
             player.calibrates = bool(figure)
             report, outcomes = _measure(player, log, args.batch)
         report["skipped"] = dict(reader.skipped.most_common())
-        report["approximated"] = {}
+        report["approximated"] = dict(reader.approximated.most_common())
         if not args.json:
             _print(describe_replay(report))
         sample = Sample(log, outcomes, _SAMPLED_TOKENS)

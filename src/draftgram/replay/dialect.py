@@ -108,12 +108,13 @@ class Dialect:
             if role == "assistant":
                 chat += self.answer(message, causes)
                 names |= {call.call_id: call.name for call in message.calls}
-            # Two questions in a row are left for the template to judge, as a server leaves them.
-            elif self._takes(after, role) or role == logged_role == "user":
+            elif self._takes(after, role):
                 chat.append(_said(message, names))
             else:
                 if role != "user" or after == "tool":
                     causes.add(f"the chat template has no place for a {role} message")
+                elif logged_role == "user":
+                    causes.add("the chat template has no place for two questions in a row")
                 if after in ("", "assistant", "call") or (
                     after != role and self._takes(after, "user")
                 ):

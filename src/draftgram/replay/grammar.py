@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from draftgram import Drafter, DraftTree, GrammarError, Sampler, SamplingParams, Status
+from draftgram import Drafter, DraftTree, GrammarError, InputError, Sampler, SamplingParams, Status
 from draftgram.replay.run import Admission
 from draftgram.sampler.hints.refining import propose_refined
 
@@ -43,7 +43,7 @@ class GrammarGuide:
         params = SamplingParams(temperature=0, grammar=grammar)
         try:
             self._sampler.add_request(slot, admission.prompt, params, admission.begun)
-        except GrammarError:
+        except InputError:
             self._drop_grammar(slot)
 
     def propose(self, drafter: Drafter, slots: torch.Tensor, **options: Any) -> DraftTree:

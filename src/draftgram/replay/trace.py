@@ -45,6 +45,7 @@ class Log:
 
     Attributes:
         skipped: The requests that the last pass left out, by cause.
+        approximated: Those that it put into a form that the chat template lacks.
     """
 
     def __init__(
@@ -61,9 +62,11 @@ class Log:
         self._encoder = Encoder(tokenizer, self._skip)
         self._without_prompt = 0
         self.skipped: Counter[str] = Counter()
+        self.approximated = self._encoder.approximated
 
     def __iter__(self) -> Iterator[Conversation]:
         self.skipped, self._without_prompt = Counter(), 0
+        self.approximated.clear()
         interpreter = LogEntries(self._options.fields)
         reader = Reader(self._options, interpreter)
         empty = True
