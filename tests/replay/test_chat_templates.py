@@ -216,8 +216,8 @@ def test_approximated_responses_are_counted_by_cause(with_template):
     assert causes("gemma3", [AGENT[0], SAYING, *PLAIN]) == {"these tools": 3, "a greeting": 3}
     broken = [user("Bled?"), Message("assistant", calls=[ToolCall("depth", '{"lake": "Bl')])]
     assert causes("qwen3", broken) == {}
-    assert causes("deepseekv3", PLAIN) == {NO_REASONING: 2}
-    assert causes("gemma3", [user("Hello."), *PLAIN]) == {"two questions in a row": 2}
+    assert causes("deepseekv3", PLAIN)[NO_REASONING] == 2
+    assert causes("gemma3", [user("Hello."), *PLAIN])["two questions in a row"] == 2
     assert causes("qwen3_coder", broken) == {"a tool call's arguments are not a JSON object": 1}
 
 

@@ -57,7 +57,7 @@ def responses(log_of, tokenizer):
 def test_a_chat_is_rendered_as_the_server_would(log_of, tokenizer):
     messages = chat("Hello", "Hi there.", "Again?", " Yes.")
     (conversation,) = log_of({"messages": messages})
-    for index, (prompt, response, _) in zip((1, 3), conversation.requests, strict=True):
+    for index, (prompt, response, *_) in zip((1, 3), conversation.requests, strict=True):
         served = tokenizer.apply_chat_template(messages[:index], add_generation_prompt=True)
         assert prompt.tolist() == served["input_ids"]
         assert response == [*tokenizer.encode(messages[index]["content"]), tokenizer.eos_token_id]
