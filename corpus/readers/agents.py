@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from draftgram.corpus.readers.exchange import Exchange
-from draftgram.corpus.readers.fields import as_list, as_object, first
+from draftgram.corpus.readers.fields import as_list, as_object, first, objects
 from draftgram.corpus.readers.messages import is_message, read_messages
 
 # These lines serve the program. They hold no text of the model's, or repeat another line's.
@@ -25,7 +25,7 @@ def is_claude_line(line: dict[str, Any]) -> bool:
     if line.keys().isdisjoint(_CLAUDE_IDS) or not line.keys().isdisjoint(("text", "messages")):
         return False
     if line.get("type") in ("user", "assistant"):
-        return is_message(line.get("message"))
+        return is_message(line.get("message")) and line.keys().isdisjoint(_FOREIGN_FIELDS)
     return line.get("type") in _CLAUDE_NOTES and not line.keys().isdisjoint(_CLAUDE_MARKS)
 
 
@@ -42,6 +42,7 @@ def read_claude(lines: list[dict[str, Any]]) -> list[Exchange]:
     """A line continues its parent's chat. Subagents have chats of their own."""
     chats: list[list[dict[str, Any]]] = []
     chat_of: dict[str, list[dict[str, Any]]] = {}
+    length_at: dict[str, int] = {}
     answers: dict[str, dict[str, Any]] = {}
     left_out = []
     for line in lines:
@@ -61,12 +62,24 @@ def read_claude(lines: list[dict[str, Any]]) -> list[Exchange]:
         if message.get("model") == "<synthetic>":
             left_out.append(Exchange(failure="written by the agent's program"))
         elif is_said:
+            if _is_prompt(message):
+                # A prompt whose parent stands before later answers has rewound the chat.
+                length = length_at.get(str(parent or ""), len(chat))
+                if undone := [each for each in chat[length:] if each.get("role") == "assistant"]:
+                    left_out += [Exchange(failure="undone by a rewind") for _ in undone]
+                    del chat[length:]
             # Each block of an answer has its own line, and results may stand between them.
             blocks = {**message, "content": []}
             whole = answers.setdefault(str(message["id"]), blocks) if message.get("id") else blocks
             whole["content"] += as_list(message.get("content"))
             chat += [blocks] if whole is blocks else []
+        length_at[str(own)] = len(chat)
     return [*_transcripts(chats), *left_out]
+
+
+def _is_prompt(message: dict[str, Any]) -> bool:
+    types = [part.get("type") for part in objects(message.get("content"))]
+    return message.get("role") == "user" and "tool_result" not in types
 
 
 def is_codex_line(line: dict[str, Any]) -> bool:

@@ -122,7 +122,8 @@ def is_empty_chat(record: Any) -> bool:
 def request_of(record: dict[str, Any]) -> dict[str, Any]:
     """The object that holds the prompt and the request's options."""
     for key in (*BODY_FIELDS, "input", "inputs", "messages"):
-        value = record.get(key)
+        if not isinstance(value := record.get(key), dict | str):
+            continue
         request = as_object(value)
         request = as_object(request.get("body")) or request
         if isinstance(value, dict) and key == "obj":

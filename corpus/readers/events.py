@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from draftgram.corpus.readers.fields import BadRecord, as_object, describe, unpacked
-from draftgram.corpus.readers.streams import Event, stream_of
+from draftgram.corpus.readers.fields import as_object, objects, unpacked
+from draftgram.corpus.readers.streams import starts, stream_of
 
 DONE = "[DONE]"
 """The data with which OpenAI ends a stream."""
@@ -16,16 +16,18 @@ _FIELD = r"(?:data|event|id|retry|):"
 _STARTS_WITH_FIELD = re.compile(rf"[\s\ufeff]*{_FIELD}")
 _KEEP_ALIVE = re.compile(r"\bping\b|keep.?alive|processing|waiting", re.IGNORECASE)
 _OTHER_LINE = re.compile(rf"^(?!{_FIELD})\S", re.MULTILINE)
+# HTTP's own lines, and the end of an event whose start is lost.
+_WIRE_LINE = re.compile(r"HTTP/.*|[\w-]*:( .*)?|[\da-f]*|.*\}")
 _EVENT_LINE = re.compile(r'^data: ?\{"(?:id|type|object|choices|candidates)"', re.MULTILINE)
 _MANGLED_STARTS = [
     re.compile(pattern, re.DOTALL)
     for pattern in (
         # Python's print of an SDK's object, and a stream that was quoted once more.
-        r"(ChatCompletion\w*|ModelResponse\w*|Completion|Response|Message)\(id=['\"]",
+        r"(ChatCompletion|ModelResponse)\w*\(id=['\"]|\w+\(id=['\"](cmpl-|resp_|msg_)",
         r"b?['\"](data: ?\{|event: )",
         # A body or a message that was cut, or printed as a dict.
         r"\[?\s*\{.{0,300}?\Wobject\W: ?\W(chat\.completion|text_completion|response)",
-        r"\[?\s*\{.{0,300}?\Wrole\W: ?\W(assistant|model)\W,\s*\W(parts|content)\W",
+        r"\[?\s*\{((?!role\W:).){0,300}role\W: ?\W(assistant|model)\W,\s*\W(parts|content)\W",
     )
 ]
 
@@ -34,8 +36,11 @@ def is_mangled(text: str) -> bool:
     """Whether a text that does not parse is what a logger has left of a response or a stream."""
     if any(start.match(text) for start in _MANGLED_STARTS):
         return True
-    count = len(_EVENT_LINE.findall(text)) if "\ndata:" in text and "```" not in text else 0
-    return count > max(1, len(_OTHER_LINE.findall(text)))
+    if "\ndata:" not in text or len(_EVENT_LINE.findall(text)) < 2:
+        return False
+    # An answer that quotes a stream has words of its own.
+    head, *rest = (line.strip() for line in text.strip().split("\n"))
+    return not head.endswith(":") and all(map(_WIRE_LINE.fullmatch, (head, *rest)))
 
 
 def starts_like_events(text: str) -> bool:
@@ -55,41 +60,36 @@ def server_sent(texts: Iterable[str]) -> Iterator[Any]:
 
 
 def events_in(value: str | list[Any]) -> list[Any] | None:
-    """None if the value is no stream. Raises BadRecord if it is one of an unknown kind."""
+    """None if the value is no stream."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         # These are the lines or the network's chunks, or else several answers.
         text = "".join(value) if any(item.endswith("\n") for item in value) else "\n".join(value)
         if starts_like_events(text) and (events := events_in(text)):
             return events
-    is_sent = isinstance(value, str) and starts_like_events(value)
     if isinstance(value, list):
         events = [_unwrapped(unpacked(item)) for item in value]
-    elif is_sent:
+    elif starts_like_events(value):
         value = value.lstrip()
         events = list(server_sent([value]))
     elif value.lstrip().startswith("{"):
         events = [unpacked(line) for line in value.split("\n") if line.strip()]
-        events = events if len(events) > 1 and isinstance(events[0], dict) else []
+        is_lines = len(events) > 1 and isinstance(events[0], dict)
+        return events if is_lines and any(map(starts, objects(events))) else None
     else:
         return None
-    found: list[Event] = [event for event in events if isinstance(event, dict)]
+    found = objects(events)
+    if isinstance(value, list):
+        return events if stream_of(found) else None
+    others = _OTHER_LINE.findall(value)
     if stream_of(found):
-        return events
+        return events + others
     # An answer may start with `data:` too, but not go on as only a stream does.
-    if is_sent and isinstance(value, str) and not _OTHER_LINE.search(value):
-        is_closed = value.replace("\r", "").endswith("\n\n")
-        if not events:
-            return [] if is_closed and _KEEP_ALIVE.search(value) else None
-        if events == [DONE]:
-            return []
-        if is_closed or (len(events) > 1 and (found or DONE in events)):
-            if any("error" in event or "choices" in event for event in found):
-                return events
-            raise BadRecord(
-                "the response is a stream of no known kind: name its text (`response_field=`, "
-                f"`--response-field`){f'; {describe(found[0])}' if found else ''}"
-            )
-    return None
+    is_closed = value.replace("\r", "").endswith("\n\n")
+    is_alive = not events and value.startswith(":") and _KEEP_ALIVE.search(value)
+    is_stream = (
+        DONE in events or len(found) > 1 or (is_closed and (found or events[1:] or is_alive))
+    )
+    return events if is_stream and not others else None
 
 
 def _unwrapped(event: Any) -> Any:

@@ -17,6 +17,11 @@ _SGLANG_KEPT = 1024
 SHORTENED = "shortened by the logger"
 
 
+def is_litellm(record: dict[str, Any]) -> bool:
+    """A data set of chats may have a `call_type` too."""
+    return "call_type" in record and not record.keys().isdisjoint(("response", "startTime"))
+
+
 def is_other_call(record: dict[str, Any]) -> bool:
     return bool(_NOT_GENERATION.search(str(record.get("call_type"))))
 

@@ -21,8 +21,9 @@ from draftgram.corpus.readers.fields import (
 )
 from draftgram.corpus.readers.parts import is_plain_json, read_part
 
+ROLES = frozenset(("system", "user", "assistant", "tool"))
 _ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool")},
+    **{role: role for role in ROLES},
     "developer": "system",
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "ai"), "assistant"),
@@ -31,9 +32,12 @@ _ROLES = {
 }
 _CALLING_ROLES = ("function_call", "tool_call")
 _CONTENT_FIELDS = ("content", "value", "text", "refusal", "parts")
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_CALL_FIELDS = ("tool_calls", "function_call")
-_SAYING_FIELDS = frozenset((*_CONTENT_FIELDS, *_REASONING_FIELDS, *_CALL_FIELDS))
+REASONING_FIELDS = (
+    *("reasoning_content", "reasoning", "thinking"),
+    *("reasoning_text", "reasoning_details", "thinking_blocks"),
+)
+_CALL_FIELDS = ("tool_calls", "function_call", "toolCalls")
+_SAYING_FIELDS = frozenset((*_CONTENT_FIELDS, *REASONING_FIELDS, *_CALL_FIELDS))
 _USUAL_FIELDS = frozenset(
     ("role", "from", "name", "content", "value", "tool_calls", "tool_call_id")
 )
@@ -83,7 +87,8 @@ class Message:
         """Equal for a response and for its copy in a later request, whatever clients drop."""
         calls = [(call.name, unpacked(call.arguments or "{}")) for call in self.calls]
         said = self.content.rpartition("</think>")[2].strip()
-        return xxhash.xxh3_128_digest(json.dumps([self.role, said, calls], sort_keys=True).encode())
+        whole = f"{self.role}\0{calls and json.dumps(calls, sort_keys=True)}\0{said}"
+        return xxhash.xxh3_128_digest(whole.encode(errors="surrogatepass"))
 
 
 def is_message(value: Any) -> bool:
@@ -113,6 +118,11 @@ def read_messages(items: Iterable[Any]) -> list[Message]:
             else:
                 messages.append(message)
     return messages
+
+
+def reasoning_of(item: dict[str, Any]) -> Any:
+    """Gateways give the same reasoning under several names, or leave some of them empty."""
+    return next(filter(None, map(item.get, REASONING_FIELDS)), None)
 
 
 def absorb(message: Message, more: Message) -> None:
@@ -189,11 +199,13 @@ def _item_messages(item: Any) -> list[Message]:
     call_id = item.get("tool_call_id") or next(iter(as_list(item.get("tool_call_ids"))), "")
     message = Message(_ROLES.get(role, role), call_id=str(call_id))
     results: list[Message] = []
-    _add_content(message, first(item, _REASONING_FIELDS), results, is_reasoning=True)
+    _add_content(message, reasoning_of(item), results, is_reasoning=True)
     if message.role == "tool" and isinstance(content, dict) and read_part(content)[0] == "unknown":
         content = as_json(content)
     _add_content(message, content, results)
-    message.calls += _calls(unpacked(item.get("tool_calls") or item.get("function_call")))
+    message.calls += _calls(unpacked(next(filter(None, map(item.get, _CALL_FIELDS)), None)))
+    if as_object(item.get("audio")).get("transcript"):
+        message.unknown += ("the message's field 'audio'",)
     if results and not message.texts():
         results[-1].unknown += message.unknown
         return results
@@ -232,7 +244,7 @@ def _calls(value: Any) -> list[ToolCall]:
         function = first(call, ("function", "custom")) or call if isinstance(call, dict) else None
         if not isinstance(function, dict):
             raise BadRecord("tool_calls must hold objects")
-        arguments = first(function, ("arguments", "input", "args", "parameters", "action"))
+        arguments = first(function, ("arguments", "input", "args", "parameters", "action", "text"))
         if not isinstance(arguments, str):
             arguments = "" if arguments is None else as_json(arguments)
         call_id = str(first(call, ("call_id", "id", "toolUseId")) or "")

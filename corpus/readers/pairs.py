@@ -32,7 +32,7 @@ from draftgram.corpus.readers.fields import (
     token_ids,
     unpacked,
 )
-from draftgram.corpus.readers.loggers import check_litellm, sglang_fault
+from draftgram.corpus.readers.loggers import check_litellm, is_litellm, sglang_fault
 from draftgram.corpus.readers.messages import (
     Message,
     is_message,
@@ -49,17 +49,27 @@ _SYSTEM_FIELDS = (
 )
 _FIELDS_BESIDE_A_CHAT = frozenset(
     (
-        *(*PROMPT_ID_FIELDS, *_SYSTEM_FIELDS, *responses.OUTCOME_FIELDS),
-        *("message", "model_parameters", "functions", "toolConfig", "config"),
+        *PROMPT_ID_FIELDS,
+        *("message", "model_parameters", "result", "functions", "toolConfig", "config"),
     )
 )
 
 
 def lone_chat(record: dict[str, Any]) -> Exchange | None:
-    """A quick way to the documents of a record whose only fields of a log are a chat and tools."""
+    """A quick way to the documents of a record that holds a chat, and no response beside it."""
     chat = first(record, ONLY_CHATS)
-    is_lone = _FIELDS_BESIDE_A_CHAT.isdisjoint(record) and is_message_list(chat)
-    return Exchange(read_messages(chat), tools=read_tools(record.get("tools"))) if is_lone else None
+    if not (_FIELDS_BESIDE_A_CHAT.isdisjoint(record) and is_message_list(chat)):
+        return None
+    messages = read_messages(chat)
+    if not record.keys().isdisjoint(_SYSTEM_FIELDS) and messages and messages[0].role != "system":
+        messages[:0] = _system_of(record)
+    exchange = Exchange(messages, tools=read_tools(record.get("tools")))
+    if not record.keys().isdisjoint(responses.OUTCOME_FIELDS):
+        try:
+            responses.check_success(record)
+        except NoResponse as failure:
+            exchange.failure = str(failure)
+    return exchange
 
 
 def read(record: dict[str, Any]) -> list[Exchange]:
@@ -120,7 +130,7 @@ def _exchange(record: dict[str, Any], request: dict[str, Any], response: Any) ->
             isinstance(v, str | list | dict) and v for k, v in asked.items() if k != "model"
         ):
             exchange.unknown.append(f"a request of no known shape ({describe(asked)})")
-    if "call_type" in record:
+    if is_litellm(record):
         check_litellm(exchange, record)
     return exchange
 
@@ -218,7 +228,10 @@ def _alpaca_messages(request: dict[str, Any], question: str) -> list[Message]:
     history = request.get("history")
     for pair in history if isinstance(history, list) else []:
         if not (isinstance(pair, list) and [type(text) for text in pair] == [str, str]):
-            raise BadRecord("history must hold pairs of texts")
+            raise BadRecord(
+                "history must hold pairs of texts; for a log of another shape, name its fields "
+                "with --field, --prompt-field or --response-field"
+            )
         messages += [Message("user", pair[:1]), Message("assistant", pair[1:])]
     extra = first(request, ("input", "context"))
     return [*messages, Message("user", [question, *[extra] * bool(extra and type(extra) is str)])]

@@ -15,7 +15,9 @@ _MEDIA = (
     *("audio", "audio_url", "input_audio", "output_audio", "video", "video_url", "input_video"),
     *("file", "input_file", "inlineData", "inline_data", "fileData", "file_data", "blob", "uri"),
 )
-_MARKS = ("redacted_thinking", "cachePoint", "thoughtSignature", "thought_signature")
+_MARKS = ("redacted_thinking", "cachePoint")
+# Gemini puts these beside whatever a part holds.
+_NOTES = ("thought", "thoughtSignature", "thought_signature")
 
 
 def _at(*keys: str) -> _Reader:
@@ -28,7 +30,7 @@ def _inner_call(key: str) -> _Reader:
 
 def _result(part: dict[str, Any]) -> tuple[Any, Any]:
     call_id = first(part, ("call_id", "tool_use_id", "toolUseId", "toolCallId", "id"))
-    content = first(part, ("output", "content", "response", "result"))
+    content = first(part, ("output", "content", "response", "result", "text"))
     return call_id, as_json(content) if isinstance(content, dict) else content
 
 
@@ -50,9 +52,10 @@ _BY_TYPE = {
     **_each("text", "text", _at("text", "content", "value")),
     **_each("input_text output_text refusal", "text", _at("text", "refusal")),
     **_each("document", "text", lambda part: part.get("text") or _document(part)),
-    **_each("search_result", "text", _at("content")),
+    **_each("search_result", "text", _at("content", "text")),
     **_each("reasoning thinking", "reasoning", _at("thinking", "text", "content", "summary")),
-    **_each("summary_text reasoning_text", "reasoning", _at("text")),
+    **_each("summary_text reasoning_text reasoning.text", "reasoning", _at("text")),
+    **_each("reasoning.summary reasoning.encrypted", "reasoning", _at("summary")),
     **_each("function_call custom_tool_call local_shell_call", "call", dict),
     **_each("tool_use server_tool_use mcp_tool_use", "call", dict),
     **_each("tool_call", "call", _inner_call("tool_call")),
@@ -90,7 +93,7 @@ def read_part(part: dict[str, Any]) -> tuple[Kind, Any]:
     if (name := part.get("type")) is not None:
         known, name = _BY_TYPE.get(str(name).lower()), repr(str(name)[:40])
     else:
-        keys = [key for key, value in part.items() if value not in (None, "")] or ["text"]
+        keys = [k for k, v in part.items() if v not in (None, "") and k not in _NOTES] or ["text"]
         known = next((entry for key, entry in _BY_KEY.items() if key in keys), None)
         name = f"with {str(keys[0])[:40]!r}"
     if known is None:

@@ -17,13 +17,14 @@ from draftgram.corpus.readers.fields import (
     unpacked,
 )
 from draftgram.corpus.readers.messages import (
+    ROLES,
     Message,
     absorb,
     is_message,
     is_message_list,
     read_messages,
 )
-from draftgram.corpus.readers.streams import is_gemini, is_ollama, stream_of
+from draftgram.corpus.readers.streams import is_gemini, is_ollama, starts, stream_of
 
 Ending: TypeAlias = Literal["end token", "cut off"] | None
 
@@ -36,7 +37,6 @@ OUTCOME_FIELDS = (
     *("result", "error", "error_str", "exception"),
     *("status", "status_code", "statusCode", "success"),
 )
-_SAID = ("content", "parts", "tool_calls")
 _ERROR_FIELDS = {"error", "type", "request_id"}
 _LIST_FIELDS = ("choices", "outputs", "output", "message", "messages")
 _FAILED_STATUSES = ("failure", "failed", "error", "errored", "cancelled", "canceled", "expired")
@@ -140,6 +140,11 @@ def ending_of(choice: dict[str, Any]) -> Ending:
     return "end token" if reason else None
 
 
+def unknown_stream(events: list[dict[str, Any]]) -> NoResponse:
+    fields = f"; {describe(events[0])}" if events else ""
+    return NoResponse(f"a stream of no known kind: name its text with --response-field{fields}")
+
+
 def _streamed_responses(logged: list[Any], ending: Ending) -> list[Response]:
     events = [event for event in objects(logged) if event]
     for event in events:
@@ -149,7 +154,9 @@ def _streamed_responses(logged: list[Any], ending: Ending) -> list[Response]:
             else event
         )
     if (stream := stream_of(events)) is None:
-        return []
+        if all(event == DONE for event in logged) or any("choices" in event for event in events):
+            return []
+        raise unknown_stream(events)
     unknown = [
         "an event that is no JSON object" for e in logged if e and e != DONE and not objects(e)
     ]
@@ -169,20 +176,19 @@ def _streamed_responses(logged: list[Any], ending: Ending) -> list[Response]:
 def _is_envelope(value: Any) -> bool:
     """Tells a response object that was stored as a string from an answer that is JSON."""
     if isinstance(value, list):
-        is_stream = stream_of(objects(value)) is not None
-        return is_stream or any(map(_is_envelope, value[:2]))
+        return any(map(starts, objects(value))) or any(map(_is_envelope, value[:2]))
     if not isinstance(value, dict):
         return False
     choices = value.get("choices")
     choice = as_object(choices[0]) if isinstance(choices, list) and choices else {}
+    role = value.get("role")
     return (
-        (value.get("role") in ("assistant", "model") and not value.keys().isdisjoint(_SAID))
-        or (
-            value.get("type") in ("function_call", "tool_use")
-            and first(value, ("call_id", "id")) is not None
-        )
+        (role == "assistant" and ("content" in value or bool(value.get("tool_calls"))))
+        or (role in ("assistant", "model") and bool(objects(value.get("parts"))))
+        or (value.get("type") == "function_call" and "call_id" in value)
+        or (value.get("type") == "tool_use" and {"id", "input"} <= value.keys())
         or ("message" in as_object(value.get("error")) and value.keys() <= _ERROR_FIELDS)
-        or ("stopReason" in value and "output" in value)
+        or ("stopReason" in value and "message" in as_object(value.get("output")))
         or (is_ollama(value) and "model" in value)
         or is_gemini(value)
         or "meta_info" in value
@@ -193,7 +199,7 @@ def _is_envelope(value: Any) -> bool:
 
 def _list_responses(values: list[Any], ending: Ending) -> list[Response]:
     # OpenTelemetry has a message for each choice.
-    if values and all(is_message(v) and "parts" in v and "finish_reason" in v for v in values):
+    if values and all(is_message(v) and "finish_reason" in v for v in values):
         return [_chat_response([value], ending_of(value) or ending) for value in values]
     if is_message_list(values) or any(isinstance(v, dict) and "type" in v for v in values):
         last = as_object(values[-1])
@@ -204,6 +210,8 @@ def _list_responses(values: list[Any], ending: Ending) -> list[Response]:
 def _chat_response(items: list[Any], ending: Ending) -> Response:
     message = Message("assistant")
     for part in read_messages(items):
+        if part.role not in ROLES:
+            part.unknown += (f"the role {part.role[:40]!r} in a response",)
         absorb(message, part if part.role == "assistant" else Message("", unknown=part.unknown))
     return Response(message, None, ending, is_chat=True)
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 from draftgram.corpus.readers import agents, conventions, pairs, streams, telemetry
 from draftgram.corpus.readers.exchange import Exchange
 from draftgram.corpus.readers.fields import as_object, describe, objects
-from draftgram.corpus.readers.loggers import is_other_call
-from draftgram.corpus.readers.messages import is_message_list, read_messages
-from draftgram.corpus.readers.responses import is_response
+from draftgram.corpus.readers.loggers import is_litellm, is_other_call
+from draftgram.corpus.readers.messages import is_message, is_message_list, read_messages
+from draftgram.corpus.readers.responses import is_response, unknown_stream
 from draftgram.corpus.readers.trace_format import Trace, trace_of
 
 Object: TypeAlias = dict[str, Any]
@@ -72,6 +72,13 @@ def _chat_under(key: str, beside: str) -> Shape:
     )
 
 
+def _is_trace(record: Object) -> bool:
+    turns = record["turns"]
+    if not isinstance(turns, list) or is_message_list(turns):
+        return False
+    return any("prompt" in turn for turn in objects(turns)) or not conventions.chat_in(record)
+
+
 def _read_litellm(record: Object) -> list[Exchange]:
     record = as_object(record.get("standard_logging_object")) or record
     return [Exchange(failure="not a generation")] if is_other_call(record) else pairs.read(record)
@@ -82,19 +89,18 @@ def _read_bedrock(record: Object) -> list[Exchange]:
     if "inputBodyS3Path" in asked or "outputBodyS3Path" in answered:
         return [Exchange(failure="its body is in another file")]
     request, response = as_object(asked.get("inputBodyJson")), answered.get("outputBodyJson")
+    # A list is a stream's chunks, and never several answers.
+    if len(chunks := objects(response)) > 1 and not streams.stream_of(chunks):
+        return [Exchange(failure=str(unknown_stream(chunks)))]
     return pairs.read_call(request, response, error=record.get("errorCode"))
 
 
 # A program's own marks tell these apart, so a record passes one test at most.
 _PROGRAMS = {
-    "trace": Shape(
-        ["turns"],
-        lambda record: isinstance(record["turns"], list) and not is_message_list(record["turns"]),
-        trace_of,
-    ),
+    "trace": Shape(["turns"], _is_trace, trace_of),
     "LiteLLM": Shape(
         ["call_type", "standard_logging_object"],
-        lambda record: as_object(record.get("standard_logging_object")) or "call_type" in record,
+        lambda record: as_object(record.get("standard_logging_object")) or is_litellm(record),
         _read_litellm,
     ),
     "SGLang": Shape(
@@ -146,7 +152,7 @@ _LINE_SHAPES = {
         agents.read_codex,
     ),
     "stream": LineShape(
-        ["type", "choices", "candidates", "done", "messageStart"],
+        streams.KEYS,
         lambda line: _is_bare(line) and streams.starts(line),
         # Some events of the Responses API repeat their `text`.
         lambda lines, line: (
@@ -164,7 +170,8 @@ LINE_KEYS = frozenset(key for shape in _LINE_SHAPES.values() for key in shape.ke
 
 
 def _is_new_claude_line(line: Object) -> bool:
-    return "sessionId" in line and "type" in line and _is_bare(line) and LOG_KEYS.isdisjoint(line)
+    is_marked = "sessionId" in line and "type" in line
+    return is_marked and _is_bare(line) and LOG_KEYS.isdisjoint(line) and not is_message(line)
 
 
 def line_shape_of(line: Object) -> LineShape | None:

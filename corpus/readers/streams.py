@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
-from draftgram.corpus.readers.fields import as_list, as_object, first, objects
+from draftgram.corpus.readers.fields import as_list, as_object, first, objects, unpacked
+from draftgram.corpus.readers.messages import REASONING_FIELDS, reasoning_of
 
 Event: TypeAlias = dict[str, Any]
 
 _ENDING_FIELDS = ("finish_reason", "stop_reason", "matched_stop", "finishReason")
-_DELTA_REASONING = ("reasoning_content", "reasoning", "thinking")
 _DELTA_FIELDS = frozenset(
     (
-        *(*_DELTA_REASONING, "content", "refusal", "tool_calls", "function_call", "role", "name"),
-        *("annotations", "reasoning_details", "thinking_blocks", "provider_specific_fields"),
+        *(*REASONING_FIELDS, "content", "refusal", "tool_calls", "function_call", "role", "name"),
+        *("annotations", "provider_specific_fields"),
     )
 )
 _ANTHROPIC_EVENTS = (
@@ -42,6 +42,8 @@ _RESPONSES_STAGES = (
 
 
 class Stream(NamedTuple):
+    key: str
+    """Its first event has this field."""
     owns: Callable[[Event], bool]
     """Whether the event can belong to no other kind of stream, and to no whole response."""
     join: Callable[[list[Event], list[str]], Any]
@@ -59,9 +61,9 @@ def is_ollama(event: Event) -> bool:
 
 
 def is_gemini(event: Event) -> bool:
-    return "promptFeedback" in event or any(
+    return isinstance(event.get("promptFeedback"), dict) or any(
         "finishReason" in candidate
-        or (isinstance(content := candidate.get("content"), dict) and "parts" in content)
+        or (isinstance(content := candidate.get("content"), dict) and objects(content.get("parts")))
         for candidate in objects(event.get("candidates"))
     )
 
@@ -70,8 +72,12 @@ def _choices(event: Event) -> list[Event]:
     return objects(event.get("choices"))
 
 
+def _opens_azure(event: Event) -> bool:
+    return event.get("choices") == [] and "prompt_filter_results" in event
+
+
 def _is_chunk(event: Event) -> bool:
-    return any(
+    return _opens_azure(event) or any(
         "delta" in choice or ("text" in choice and choice.get("finish_reason", "") is None)
         for choice in _choices(event)
     )
@@ -120,21 +126,29 @@ def _message(deltas: list[Event], unknown: list[str]) -> Event:
             for key, value in delta.items()
             if value and key not in _DELTA_FIELDS and isinstance(value, str | list | dict)
         )
-        parts.append({"type": "reasoning", "content": first(delta, _DELTA_REASONING)})
+        parts.append({"type": "reasoning", "content": reasoning_of(delta)})
         parts += as_list(delta.get("content") or delta.get("refusal"))
         for piece in map(as_object, as_list(delta.get("tool_calls") or delta.get("function_call"))):
             function = as_object(first(piece, ("function", "custom"))) or piece
             arguments, index = first(function, ("arguments", "input")), str(piece.get("index"))
             call = open_calls.get(index, calls[-1] if calls else None)
-            # Some servers repeat a call's id and name in every piece.
-            is_same = call and piece.get("id") and piece["id"] == call["id"] and index in open_calls
-            if call is None or (function.get("name") and not is_same):
-                call = {"id": piece.get("id"), "name": function.get("name"), "arguments": arguments}
+            name = function.get("name")
+            if call is None or (name and not (index in open_calls and _repeats(call, piece, name))):
+                call = {"id": piece.get("id"), "name": name, "arguments": arguments}
                 calls.append(call)
                 open_calls[index] = call
             else:
+                call["name"] = call["name"] or name
                 _extend(call, "arguments", arguments)
     return {"role": "assistant", "content": parts, "tool_calls": calls}
+
+
+def _repeats(call: Event, piece: Event, name: Any) -> bool:
+    """Some servers repeat a call's name in every piece, with or without its id."""
+    is_open = call["name"] in (name, None, "") and isinstance(
+        unpacked(call["arguments"]), str | None
+    )
+    return bool(piece["id"] == call["id"] if piece.get("id") else is_open)
 
 
 def _extend(part: Event, key: str, piece: Any) -> None:
@@ -248,6 +262,14 @@ def _join_ollama(events: list[Event], unknown: list[str]) -> Any:
     return {"message": _message(deltas, unknown), "done_reason": reason}
 
 
+def _join_llama(events: list[Event], unknown: list[str]) -> Any:
+    """Bedrock streams Llama's plain completions so."""
+    for event in events:
+        if "generation" not in event:
+            _note(event, unknown)
+    return {"text": "".join(str(e.get("generation") or "") for e in events), **_ending(events)}
+
+
 def _is_unfinished_sglang(event: Event) -> bool:
     return as_object(event.get("meta_info")).get("finish_reason", "") is None
 
@@ -267,26 +289,49 @@ def _join_sglang(events: list[Event], unknown: list[str]) -> Any:
 
 _STREAMS = (
     # With several choices, or usage to come, only a new id shows that the chunks have ended.
-    Stream(_is_chunk, _join_chunks, lambda event: False),
+    Stream("choices", _is_chunk, _join_chunks, lambda event: False),
     Stream(
-        lambda event: str(event.get("type")).startswith("response."),
+        "type",
+        lambda event: (
+            str(event.get("type")).startswith("response.")
+            and event["type"].endswith((*_RESPONSES_STAGES, "delta"))
+        ),
         _join_responses,
         _ends_responses,
     ),
     Stream(
+        "type",
         lambda event: event.get("type") in _ANTHROPIC_EVENTS,
         _join_anthropic,
         lambda event: event.get("type") == "message_stop",
     ),
     Stream(
+        "messageStart",
         lambda event: not _CONVERSE_EVENTS.isdisjoint(event),
         _join_converse,
         lambda event: "metadata" in event,
     ),
-    Stream(is_gemini, _join_gemini, lambda event: bool(_ending(objects(event.get("candidates"))))),
-    Stream(is_ollama, _join_ollama, lambda event: bool(event.get("done"))),
-    Stream(_is_unfinished_sglang, _join_sglang, lambda event: not _is_unfinished_sglang(event)),
+    Stream(
+        "candidates",
+        is_gemini,
+        _join_gemini,
+        lambda event: bool(_ending(objects(event.get("candidates")))),
+    ),
+    Stream("done", is_ollama, _join_ollama, lambda event: bool(event.get("done"))),
+    Stream(
+        "meta_info",
+        _is_unfinished_sglang,
+        _join_sglang,
+        lambda event: not _is_unfinished_sglang(event),
+    ),
+    Stream(
+        "generation",
+        lambda event: "generation_token_count" in event and event.get("stop_reason", "") is None,
+        _join_llama,
+        lambda event: bool(event.get("stop_reason")),
+    ),
 )
+KEYS = frozenset(stream.key for stream in _STREAMS)
 
 
 def starts(line: Event) -> bool:
@@ -297,9 +342,18 @@ def starts(line: Event) -> bool:
 def continues(events: list[Event], event: Event) -> bool:
     """Whether a file's next line belongs to the same stream as the lines before it."""
     stream, last = stream_of(events[:1]), events[-1]
-    if stream is None or stream.is_last(last) or stream_of([event]) not in (None, stream):
+    if stream is None or stream_of([event]) not in (None, stream) or _opens_azure(event):
         return False
+    if stream.is_last(last):
+        # Gemini may give its reason to stop in every chunk.
+        return bool(event.get("responseId")) and event["responseId"] == last.get("responseId")
     if "choices" in last:
+        # Azure's notes on its filters have an empty id.
+        if _opens_azure(events[0]):
+            return "choices" in event and event.get("id") in (
+                "",
+                (events[1:2] or [event])[0].get("id"),
+            )
         is_over = not _choices(last) or _ending(_choices(last))
         has_id = event.get("id") is not None
         is_chat = any("delta" in choice for choice in _choices(events[0]))

@@ -7,7 +7,6 @@ from typing import Any
 
 from draftgram.corpus.readers.exchange import Exchange
 from draftgram.corpus.readers.fields import as_list, as_object, first, objects, unpacked
-from draftgram.corpus.readers.loggers import SHORTENED
 from draftgram.corpus.readers.messages import is_message_list
 from draftgram.corpus.readers.pairs import read_call
 
@@ -15,6 +14,7 @@ EXPORTS = {"resourceSpans": ("scopeSpans", "spans"), "resourceLogs": ("scopeLogs
 # The conventions' names, then those of their earlier versions and of OpenInference.
 INPUTS = ("gen_ai.input.messages", "gen_ai.prompt", "llm.input_messages")
 OUTPUTS = ("gen_ai.output.messages", "gen_ai.completion", "llm.output_messages")
+_BROKEN = "gen_ai messages that are cut, or of no known shape"
 _GENERATIONS = (None, "chat", "text_completion", "generate_content")
 
 
@@ -50,16 +50,24 @@ def read_span(span: dict[str, Any]) -> list[Exchange]:
     error = attributes.get("error.type") or failed
     if prompt is None and outputs is None:
         return [Exchange(failure=str(error or f"a span or event without {OUTPUTS[0]}"))]
-    if isinstance(prompt, str) and prompt.startswith("[{") and unpacked(prompt) is prompt:
-        return [Exchange(failure=SHORTENED)]
+    prompt = as_object(prompt).get("messages") or prompt
+    if _is_json(prompt) and (INPUTS[0] in attributes or prompt.startswith("[{")):
+        return [Exchange(failure=_BROKEN)]
+    if _is_json(outputs) and OUTPUTS[0] in attributes:
+        outputs, error = None, error or _BROKEN
     request = {
         "messages" if is_message_list(prompt) else "prompt": prompt,
         "system": unpacked(attributes.get("gen_ai.system_instructions")),
-        "tools": attributes.get("gen_ai.tool.definitions"),
+        "tools": attributes.get("gen_ai.tool.definitions")
+        or _messages(attributes, ("llm.request.functions",)),
     }
     reasons = as_list(unpacked(attributes.get("gen_ai.response.finish_reasons")))
     ending = reasons[0] if len(reasons) == 1 else None
     return read_call(request, outputs, error=error, finish_reason=ending)
+
+
+def _is_json(text: Any) -> bool:
+    return isinstance(text, str) and text.lstrip().startswith(("[", "{"))
 
 
 def _attributes(span: dict[str, Any]) -> dict[str, Any]:
@@ -117,6 +125,8 @@ def _messages(attributes: dict[str, Any], names: tuple[str, ...]) -> Any:
 
 def _numbered_message(message: dict[str, Any], role: str) -> dict[str, Any]:
     """An attribute is flat, so a list of content parts is kept as its JSON."""
+    if message.get("role") == "thinking":
+        return {"role": "assistant", "reasoning": message.get("content")}
     parts = [p.get("message_content", p) for p in objects(message.get("contents"))]
     content = unpacked(message.get("content"))
     if role == "user" and (listed := objects(content)) and all("type" in part for part in listed):

@@ -18,13 +18,11 @@ from draftgram.corpus.readers.fields import (
     unpacked,
 )
 from draftgram.corpus.readers.grouping import grouped
-from draftgram.corpus.readers.messages import is_message, is_message_list
+from draftgram.corpus.readers.messages import ROLES, is_message, is_message_list
 from draftgram.corpus.readers.records import Record, json_records, reading
 from draftgram.corpus.readers.shapes import Fields, clues, read_record
 from draftgram.corpus.readers.trace_format import Trace
 from draftgram.kernels.errors import CorpusError
-
-_ROLES = {"system", "user", "assistant", "tool"}
 
 
 class Entry(NamedTuple):
@@ -78,7 +76,7 @@ class LogEntries:
             self.left_out.add(exchange)
             if exchange.is_empty:
                 continue
-            for role in {message.role for message in exchange.messages or ()} - _ROLES:
+            for role in {message.role for message in exchange.messages or ()} - ROLES:
                 exchange.failure = exchange.failure or f"a message has the role {role[:40]!r}"
             if any(map(text_fault, _texts(exchange))):
                 exchange.failure = exchange.failure or "half a surrogate pair in the text"

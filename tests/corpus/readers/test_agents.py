@@ -107,6 +107,17 @@ def test_a_subagent_has_its_own_chat_and_the_programs_words_are_no_response(tmp_
     assert log.skipped == {"written by the agent's program": 1}
 
 
+def test_a_rewind_takes_back_the_turns_after_its_parent(tmp_path, tokenizer):
+    undone = claude("11", "10", "assistant", "So long.", "m3")
+    again = claude("12", "9", "user", "Stay."), claude("13", "12", "assistant", "Gladly.", "m4")
+    path = write(tmp_path / "a.jsonl", jsonl(*CLAUDE, undone, *again))
+    with pytest.warns(UserWarning, match=r"undone by a rewind \(1\)"):
+        assert read_texts(path) == [*DOCUMENTS[:-1], "Stay.", "Gladly."]
+    log = Log(path, tokenizer)
+    assert [len(conversation.requests) for conversation in log] == [3]
+    assert log.skipped == {"undone by a rewind": 1}
+
+
 def test_codex_goes_on_from_a_summary(tmp_path, tokenizer):
     later = (
         codex("compacted", message="So far."),
@@ -137,8 +148,10 @@ def test_a_document_may_have_an_agents_keys(tmp_path):
     records = (
         {"type": "summary", "sessionId": "s", "content": "a"},
         {"task_id": 1, "traj": ITEMS, "text": "b"},
+        {"type": "note", "sessionId": "s", "role": "user", "value": "c"},
+        {"type": "user", "sessionId": "s", "message": ITEMS[0], "content": "d"},
     )
-    assert read_texts(write(tmp_path / "a.jsonl", jsonl(*records))) == ["a", "b"]
+    assert read_texts(write(tmp_path / "a.jsonl", jsonl(*records))) == list("abcd")
 
 
 @pytest.mark.parametrize(

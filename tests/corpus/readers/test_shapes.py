@@ -205,6 +205,20 @@ SAID = json.dumps([{"role": "assistant", "parts": [{"type": "text", "content": "
         (user({"type": "document", "source": {"type": "text", "data": "d"}}), "da"),
         (user({"type": "input_audio"}, {"image": {}}, {"fileData": {}}, "q"), "qa"),
         (user({"toolResult": {"content": [{"json": [1]}, {"text": "t"}]}}), ["[1]", "t", "a"]),
+        *(
+            (user({"type": name, "text": "q"}), "qa")
+            for name in (None, "input_text", "summary_text", "search_result", "tool_result")
+        ),
+        ({"messages": [{"role": "assistant", "toolCalls": [{"arguments": "a"}]}]}, "a"),
+        (span(gen_ai__prompt=json.dumps({"messages": ASKED}), gen_ai__completion="a"), "qa"),
+        (
+            span(
+                gen_ai__completion__0__role="thinking",
+                gen_ai__completion__0__content="r",
+                gen_ai__completion__1__content="a",
+            ),
+            "ra",
+        ),
     ],
 )
 def test_the_less_usual_forms_of_a_format(tmp_path, record, texts):
@@ -218,11 +232,35 @@ def test_the_less_usual_forms_of_a_format(tmp_path, record, texts):
         (user("q", {"hologram": {"text": "h"}}), "the content part with 'hologram'"),
         (user("q", {"type": "tool_result", "content": [{"type": "h"}]}), "the content part 'h'"),
         ({"prompt": "q", "response": [{"type": "h"}, {"type": "text", "text": "a"}]}, "part 'h'"),
+        (user("q", {"code": {}, "thoughtSignature": "s"}), "the content part with 'code'"),
+        (
+            {"prompt": "q", "response": [{"role": "h", "content": "h"}, *json.loads(SAID)]},
+            "'h' in a response",
+        ),
+        (
+            {"prompt": "q", "response": {**json.loads(SAID)[0], "audio": {"transcript": "h"}}},
+            "'audio'",
+        ),
     ],
 )
 def test_an_unknown_part_is_counted_and_is_no_text(tmp_path, record, name):
     with pytest.warns(UserWarning, match=rf"{name} \(2\).*--field"):
         assert texts_of(tmp_path, record, record) == list("qaqa")
+
+
+@pytest.mark.parametrize("logged", ['[{"parts": [{"type": "te', '[{"parts": []}]', '{"a": 1}'])
+def test_a_spans_messages_are_never_read_as_text(tmp_path, logged):
+    records = span(gen_ai__input__messages=logged), span(gen_ai__output__messages=logged)
+    with pytest.warns(UserWarning, match=r"cut, or of no known shape \(2\)"):
+        assert texts_of(tmp_path, *records, "a") == ["a"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "beside", [{"call_type": "search"}, {"turns": []}, {"turns": [{"by": "q"}]}, {"status": "ok"}]
+)
+def test_a_chat_may_have_a_logs_keys(tmp_path, beside):
+    assert texts_of(tmp_path, {"messages": ASKED + json.loads(SAID), **beside}) == list("qa")
 
 
 def test_an_unknown_request_is_named(tmp_path):

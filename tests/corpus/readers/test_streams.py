@@ -5,6 +5,7 @@ import json
 import pytest
 
 import draftgram as dg
+from draftgram.replay.trace import Log
 from tests.corpus.file_tools import jsonl, read_texts, write
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -196,9 +197,23 @@ def test_a_stream_of_an_unknown_kind_is_never_text(answer):
         "id: 4\ndata: 7",
         'data: {"a": 1}\nis one event.',
         '{"a": 1}\n{"a": 2}',
+        "data: hello\n\n",
+        "id: processing\n\n",
+        'data: [1, 2]\ndata: {"a": 1}',
+        f"Example:\n{sent(STREAMS['chat'])}",
+        f"It looks like this.\n{sent(STREAMS['chat'])}",
+        jsonl({"response": "a", "done": False}, {"response": "b", "done": True}),
+        json.dumps([{"response": "a", "done": True}]),
+        json.dumps([{"type": "response.header"}]),
+        json.dumps({"promptFeedback": "Too long."}),
+        json.dumps({"stopReason": "done", "output": "a"}),
+        json.dumps({"type": "function_call", "id": 1, "name": "f"}),
+        json.dumps({"role": "model", "parts": ["wing"]}),
+        str([*ASKED, {"role": "assistant", "content": "a"}]),
+        "Message(id='1', body='a')",
     ],
 )
-def test_an_answer_may_look_a_little_like_a_stream(answer, text):
+def test_an_answer_may_look_a_little_like_wire_format(answer, text):
     assert answer(text) == [text]
 
 
@@ -229,7 +244,63 @@ def test_what_is_left_of_a_response_is_no_text(answer, text):
         assert answer(text) == []
 
 
-def test_a_plain_prompts_unknown_stream_is_an_error(tmp_path):
-    record = {"prompt": "q", "response": sent([{"token": "a"}])}
-    with pytest.raises(dg.CorpusError, match=r"line 1: .*no known kind.*'token'"):
-        read_texts(write(tmp_path / "log.jsonl", jsonl(record)))
+def test_a_plain_prompts_unknown_stream_fails_alone(tmp_path):
+    records = {"prompt": "q", "response": sent([{"token": "a"}])}, {"prompt": "r", "response": "b"}
+    with pytest.warns(UserWarning, match="no known kind.*'token'"):
+        assert read_texts(write(tmp_path / "log.jsonl", jsonl(*records))) == list("qrb")
+
+
+def test_a_line_that_is_no_event_is_counted(answer):
+    with pytest.warns(UserWarning, match=r"no JSON object \(1\)"):
+        assert answer(sent(STREAMS["chat"]) + "connection closed") == SAID
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        {"reasoning_content": "", "reasoning": "r"},
+        {"reasoning_text": "r"},
+        {"reasoning_details": [{"type": "reasoning.text", "text": "r"}]},
+        {"reasoning": "r", "reasoning_details": [{"type": "reasoning.summary", "summary": "r"}]},
+        {"thinking_blocks": [{"type": "thinking", "thinking": "r"}]},
+    ],
+)
+def test_reasoning_is_read_once_under_any_of_its_names(answer, thought):
+    assert answer([chunk(**thought), chunk("stop", content="a")]) == ["r", "a"]
+    assert answer({"role": "assistant", "content": "a", **thought}) == ["r", "a"]
+
+
+@pytest.mark.parametrize(("pieces", "count"), [(ARGUMENTS, 1), (["".join(ARGUMENTS)] * 2, 2)])
+def test_a_repeated_name_starts_a_call_only_after_whole_arguments(answer, pieces, count):
+    calls = [{"index": 0, "function": {"name": "tide", "arguments": piece}} for piece in pieces]
+    assert answer([chunk("stop", tool_calls=[call]) for call in calls]) == SAID[2:] * count
+
+
+def test_a_calls_id_may_come_before_its_name_and_choices_stay_apart(tmp_path, tokenizer):
+    pieces = {"id": "1"}, {"function": {"name": "tide", "arguments": "{}"}}
+    stream = [chunk("stop", tool_calls=[{"index": 0, **piece}]) for piece in pieces]
+    choices = [{"role": "assistant", "content": t, "finish_reason": "stop"} for t in "ab"]
+    records = ({"messages": ASKED, "response": response} for response in (stream, choices))
+    log = Log(write(tmp_path / "a.jsonl", jsonl(*records)), tokenizer)
+    said = [tokenizer.decode(request.response) for chat in log for request in chat.requests]
+    assert sorted(text.count("<tool_call>") for text in said) == [0, 0, 1]
+
+
+def test_a_streams_lines_stay_together_despite_notes_and_early_ends(tmp_path):
+    opening = {"id": "", "choices": [], "prompt_filter_results": []}
+    azure = [opening, chunk(content="a"), {**chunk(), "id": ""}, chunk("stop", content="b")]
+    early = [{**gemini({"text": text}, finishReason="STOP"), "responseId": "1"} for text in "ab"]
+    assert read_texts(write(tmp_path / "a.jsonl", jsonl(*azure, *azure, *early))) == ["ab"] * 3
+
+
+def test_the_chunks_in_bedrocks_log_are_never_answers_of_their_own(tmp_path):
+    def read(*chunks):
+        bodies = {"input": {"inputBodyJson": {"prompt": "q"}}, "output": {"outputBodyJson": chunks}}
+        record = {"schemaType": "ModelInvocationLog", **bodies}
+        return read_texts(write(tmp_path / "a.jsonl", jsonl(record)))
+
+    ends = ("a", None), ("b", "stop")
+    llama = [{"generation": t, "generation_token_count": 1, "stop_reason": e} for t, e in ends]
+    assert read(*llama) == ["q", "ab"]
+    with pytest.raises(dg.CorpusError, match=r"no known kind.*'outputs'"):
+        read(*({"outputs": [{"text": text}]} for text in "ab"))
