@@ -11,7 +11,7 @@ import xxhash
 from cachetools import LRUCache
 
 from draftgram.corpus.index.documents import SEPARATOR
-from draftgram.corpus.readers.conventions import has_inner_request
+from draftgram.corpus.readers.conventions import ONLY_CHATS, has_inner_request
 from draftgram.corpus.readers.exchange import Exchange, LeftOut
 from draftgram.corpus.readers.fields import (
     BadRecord,
@@ -28,10 +28,9 @@ from draftgram.corpus.readers.shapes import LOG_KEYS, Fields, Lines, clues, read
 from draftgram.corpus.readers.trace_format import Trace
 
 _TEXT_FIELDS = ("text", "content", "messages", "conversations", "documents")
-_CHATS = ("messages", "conversations")
 _ID_FIELDS = ("input_ids", "token_ids", "tokens")
 _NOT_PLAIN = LOG_KEYS | {"role", "from", "type"}
-_OTHER_DOCUMENTS = frozenset(_TEXT_FIELDS + _ID_FIELDS).difference(_CHATS)
+_OTHER_DOCUMENTS = frozenset(_TEXT_FIELDS + _ID_FIELDS).difference(ONLY_CHATS)
 _REMEMBERED = 1 << 16
 
 
@@ -123,7 +122,8 @@ class DocumentFinder:
             ids = [exchange.ids for exchange in logged] + [response.ids for response in responses]
             is_logged = "labels" in record or own in ids
         else:
-            is_logged = keys[0] in _CHATS and is_message_list(own) and not has_inner_request(record)
+            is_chat = keys[0] in ONLY_CHATS and is_message_list(own)
+            is_logged = is_chat and not has_inner_request(record)
         if not is_logged:
             messages = [m for exchange in logged for m in exchange.messages or ()]
             messages += [response.message for response in responses if response.message]

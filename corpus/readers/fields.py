@@ -61,6 +61,11 @@ def first(record: dict[str, Any], keys: Iterable[str]) -> Any:
     return None
 
 
+def first_filled(record: dict[str, Any], keys: Iterable[str]) -> Any:
+    """The first of these fields that is not empty either."""
+    return next(filter(None, map(record.get, keys)), None)
+
+
 def unpacked(value: Any) -> Any:
     """Databases and tables keep nested JSON as a string. Any other value comes back as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):

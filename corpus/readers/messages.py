@@ -16,6 +16,7 @@ from draftgram.corpus.readers.fields import (
     as_object,
     describe,
     first,
+    first_filled,
     kind,
     unpacked,
 )
@@ -122,7 +123,7 @@ def read_messages(items: Iterable[Any]) -> list[Message]:
 
 def reasoning_of(item: dict[str, Any]) -> Any:
     """Gateways give the same reasoning under several names, or leave some of them empty."""
-    return next(filter(None, map(item.get, REASONING_FIELDS)), None)
+    return first_filled(item, REASONING_FIELDS)
 
 
 def absorb(message: Message, more: Message) -> None:
@@ -203,7 +204,7 @@ def _item_messages(item: Any) -> list[Message]:
     if message.role == "tool" and isinstance(content, dict) and read_part(content)[0] == "unknown":
         content = as_json(content)
     _add_content(message, content, results)
-    message.calls += _calls(unpacked(next(filter(None, map(item.get, _CALL_FIELDS)), None)))
+    message.calls += _calls(unpacked(first_filled(item, _CALL_FIELDS)))
     if as_object(item.get("audio")).get("transcript"):
         message.unknown += ("the message's field 'audio'",)
     if results and not message.texts():

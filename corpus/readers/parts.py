@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
-from draftgram.corpus.readers.fields import as_json, as_object, first
+from draftgram.corpus.readers.fields import as_json, as_object, first, first_filled
 
 Kind: TypeAlias = Literal["text", "reasoning", "call", "result", "unknown"]
 _Reader: TypeAlias = Callable[[dict[str, Any]], Any]
@@ -21,7 +21,7 @@ _NOTES = ("thought", "thoughtSignature", "thought_signature")
 
 
 def _at(*keys: str) -> _Reader:
-    return lambda part: next(filter(None, map(part.get, keys)), None)
+    return lambda part: first_filled(part, keys)
 
 
 def _inner_call(key: str) -> _Reader:

@@ -10,6 +10,7 @@ from draftgram.corpus.readers.fields import (
     as_object,
     describe,
     first,
+    first_filled,
     is_id_list,
     kind,
     objects,
@@ -92,8 +93,12 @@ def is_response(record: dict[str, Any]) -> bool:
         or record.get("object") in ("response", "error")
         or is_gemini(record)
         or (is_ollama(record) and ("response" not in record or bool(record.get("thinking"))))
-        or ("stopReason" in record and "message" in as_object(record.get("output")))
+        or _is_converse(record)
     )
+
+
+def _is_converse(body: dict[str, Any]) -> bool:
+    return "stopReason" in body and "message" in as_object(body.get("output"))
 
 
 def check_success(record: dict[str, Any]) -> None:
@@ -113,8 +118,7 @@ def check_success(record: dict[str, Any]) -> None:
             or error
         )
         if isinstance(details, dict):
-            names = ("error_class", "code", "type", "message")
-            details = next(filter(None, map(details.get, names)), None)
+            details = first_filled(details, ("error_class", "code", "type", "message"))
         if is_http_error or str(details).isdecimal():
             raise NoResponse(f"HTTP {code if is_http_error else details}")
         cause = details.strip().partition("\n")[0] if isinstance(details, str) else ""
@@ -188,7 +192,7 @@ def _is_envelope(value: Any) -> bool:
         or (value.get("type") == "function_call" and "call_id" in value)
         or (value.get("type") == "tool_use" and {"id", "input"} <= value.keys())
         or ("message" in as_object(value.get("error")) and value.keys() <= _ERROR_FIELDS)
-        or ("stopReason" in value and "message" in as_object(value.get("output")))
+        or _is_converse(value)
         or (is_ollama(value) and "model" in value)
         or is_gemini(value)
         or "meta_info" in value
