@@ -10,16 +10,13 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from perf.benchmarks.host_time import ROOT, unpack_commit
+from perf.benchmarks.sides import ROOT, Sides, open_sides, take_turns, unpack_commit
 from perf.timer import write_results
 
 LAYOUTS = {
@@ -76,25 +73,9 @@ def write_files(folder: Path, count: int) -> dict[str, Path]:
     return files
 
 
-def start_side(checkout: Path) -> subprocess.Popen[str]:
-    return subprocess.Popen(
-        [sys.executable, "-c", SIDE],
-        env=os.environ | {"PYTHONPATH": str(checkout.resolve() / "src")},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-
-
-def compare(sides: dict[str, subprocess.Popen[str]], path: Path, rounds: int) -> dict[str, float]:
-    taken: dict[str, list[float]] = {name: [] for name in sides}
-    for turn in range(1 + rounds):
-        for name in sorted(sides, reverse=bool(turn % 2)):
-            print(path, file=sides[name].stdin, flush=True)
-            if not (answer := sides[name].stdout.readline()):
-                sys.exit(f"the side {name!r} failed")
-            taken[name].append(float(answer))
-    row = {f"{name}_ms": round(1e3 * statistics.median(s[1:]), 1) for name, s in taken.items()}
+def compare(sides: Sides, path: Path, rounds: int) -> dict[str, float]:
+    taken = take_turns(sides, str(path), rounds)
+    row = {f"{name}_ms": round(1e3 * statistics.median(s), 1) for name, s in taken.items()}
     if "before" in sides:
         row["ratio"] = round(row["now_ms"] / row["before_ms"], 2)
     return {"megabytes": round(path.stat().st_size / 1e6, 1), **row}
@@ -115,7 +96,7 @@ def main() -> None:
             checkouts["before"] = Path(options.against)
         elif options.against:
             checkouts["before"] = unpack_commit(options.against, folder / "before")
-        sides = {name: stack.enter_context(start_side(path)) for name, path in checkouts.items()}
+        sides = stack.enter_context(open_sides(checkouts, ["-c", SIDE]))
         for name, path in write_files(folder, options.records).items():
             row = results[name] = compare(sides, path, max(1, options.rounds))
             print(f"{name:32}", *(f"{key} {value:<8}" for key, value in row.items()), flush=True)
