@@ -140,9 +140,10 @@ def guesses(step, node):
     while True:
         text, led = step.context + path, None
         if hasattr(lead.text, "levels"):
-            levels = lead.text.levels(text[-16:])
-            if len(levels) == 7 and len(levels[-1].counts) == 1:
-                lead, (led,) = corpus_lead(lead.text, levels, lead.length), levels[-1].counts
+            certain = [level for level in lead.text.levels(text[-16:])[1:] if len(level.counts) == 1]
+            if certain:
+                (led,), places = certain[0].counts, certain[0].places
+                lead = Lead(*places[0], lead.length) if len(places) == 1 else lead
         elif lead.text is not None:
             source = (
                 lead.text if isinstance(lead.text, list) else (text, step.followed[1])[lead.text]

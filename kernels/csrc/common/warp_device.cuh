@@ -3,6 +3,7 @@
 
 #include "common/bit_planes.cuh"
 #include "common/numbering.cuh"
+#include "common/team.cuh"
 
 namespace dg {
 
@@ -88,6 +89,29 @@ struct PerLane {
   DG_FN uint32_t operator[](int) const { return own; }
 };
 
+// common/team.cuh documents each call.
+struct LaneTeam {
+  int lanes;  // A power of two.
+  bool is_spare;
+
+  DG_FN int size() const { return lanes; }
+  DG_FN int member() const { return thread_index() & (lanes - 1); }
+  DG_FN bool writes() const { return !is_spare && member() == 0; }
+  DG_FN bool any_team(bool has_work) const { return __ballot_sync(kAllLanes, has_work); }
+
+  DG_FN int leading(bool passes) const {
+    const uint32_t failed = __ballot_sync(kAllLanes, !passes) >> first_lane();
+    return lesser<uint32_t>(lowest_bit(failed), lanes);
+  }
+
+  DG_FN uint32_t take(uint32_t value, int from) const {
+    return __shfl_sync(kAllLanes, value, first_lane() + from);
+  }
+
+ private:
+  DG_FN int first_lane() const { return thread_index() % kLanes & -lanes; }
+};
+
 // Code outside a callback runs in all 32 lanes. Only `sync` and `number` order memory accesses.
 struct Warp {
   static constexpr bool kIsSerial = false;
@@ -100,10 +124,51 @@ struct Warp {
     if (lane() == 0) body();
   }
 
-  template <class Body>
+  // Give kMost where the count has a small bound: there is then no loop, and the turns overlap.
+  template <int kMost = 0, class Body>
   DG_FN void for_each(int count, Body body) const {
+    if constexpr (kMost) {
+#pragma unroll
+      for (int first = 0; first < kMost; first += kLanes) {
+        if (first + lane() < count) body(first + lane());
+      }
+    } else {
 #pragma unroll 1
-    for (int i = lane(); i < count; i += kLanes) body(i);
+      for (int i = lane(); i < count; i += kLanes) body(i);
+    }
+  }
+
+  // Calls use(i, values[index(i)]), with several loads in flight in each lane.
+  template <class T, class Index, class Use>
+  DG_FN void for_each_gathered(int count, const T* values, Index index, Use use) const {
+    constexpr int kInFlight = 4;
+#pragma unroll 1
+    for (int first = lane(); first < count; first += kInFlight * kLanes) {
+      T loaded[kInFlight];
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        loaded[k] = values[index(lesser(first + k * kLanes, count - 1))];
+      }
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        if (first + k * kLanes < count) use(first + k * kLanes, loaded[k]);
+      }
+    }
+  }
+
+  // Calls body() in the lane that `for_each` gives item i. What that lane alone reads and writes
+  // needs no barrier.
+  template <class Body>
+  DG_FN void in_lane_of(int i, Body body) const {
+    if (lane() == i % kLanes) body();
+  }
+
+  // Calls body(team, i) for 1 <= count <= 32 items, with the lanes shared out among them. Teams
+  // that are left over repeat the last item.
+  template <class Body>
+  DG_FN void for_each_team(int count, Body body) const {
+    const int halvings = 32 - leading_zeros(count - 1), i = (lane() << halvings) / kLanes;
+    body(LaneTeam{kLanes >> halvings, i >= count}, lesser(i, count - 1));
   }
 
   // Calls body(i) for each set bit i.
@@ -141,10 +206,10 @@ struct Warp {
     return values;
   }
 
-  template <class Value>
+  template <int kMost = 0, class Value>
   DG_FN uint32_t sum(int count, Value value) const {
     uint32_t total = 0;
-    for_each(count, [&](int i) { total += value(i); });
+    for_each<kMost>(count, [&](int i) { total += value(i); });
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
     for (int step = 1; step < kLanes; step *= 2) total += __shfl_xor_sync(kAllLanes, total, step);
     return total;
@@ -156,13 +221,13 @@ struct Warp {
   // The sum of value(i) over the set bits i.
   template <class Value>
   DG_FN uint32_t sum_over(uint32_t bits, Value value) const {
-    return sum(kLanes, [&](int i) -> uint32_t { return bits >> i & 1 ? value(i) : 0; });
+    return sum<kLanes>(kLanes, [&](int i) -> uint32_t { return bits >> i & 1 ? value(i) : 0; });
   }
 
-  template <class Value>
+  template <int kMost = 0, class Value>
   DG_FN uint32_t max(int count, Value value) const {
     uint32_t most = 0;
-    for_each(count, [&](int i) { most = greater<uint32_t>(most, value(i)); });
+    for_each<kMost>(count, [&](int i) { most = greater<uint32_t>(most, value(i)); });
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
     for (int step = 1; step < kLanes; step *= 2) {
       most = greater(most, __shfl_xor_sync(kAllLanes, most, step));

@@ -5,6 +5,7 @@
 #include "common/bit_planes.cuh"
 #include "common/host_registers.h"
 #include "common/numbering.cuh"
+#include "common/team.cuh"
 
 namespace dg {
 
@@ -95,9 +96,24 @@ struct Warp {
     body();
   }
 
-  template <class Body>
+  template <int kMost = 0, class Body>
   void for_each(int count, Body body) const {
     for (int i = 0; i < count; ++i) body(i);
+  }
+
+  template <class T, class Index, class Use>
+  void for_each_gathered(int count, const T* values, Index index, Use use) const {
+    for (int i = 0; i < count; ++i) use(i, values[index(i)]);
+  }
+
+  template <class Body>
+  void in_lane_of(int, Body body) const {
+    body();
+  }
+
+  template <class Body>
+  void for_each_team(int count, Body body) const {
+    for (int i = 0; i < count; ++i) body(LoneThread{}, i);
   }
 
   template <class Body>
@@ -134,7 +150,7 @@ struct Warp {
     return lanes;
   }
 
-  template <class Value>
+  template <int kMost = 0, class Value>
   uint32_t sum(int count, Value value) const {
     uint32_t total = 0;
     for (int i = 0; i < count; ++i) total += value(i);
@@ -148,7 +164,7 @@ struct Warp {
     return total;
   }
 
-  template <class Value>
+  template <int kMost = 0, class Value>
   uint32_t max(int count, Value value) const {
     uint32_t most = 0;
     for (int i = 0; i < count; ++i) most = greater<uint32_t>(most, value(i));

@@ -66,13 +66,19 @@ struct Guesser {
     return lead.text == kOwnContext && back >= 1 && back <= kTail ? tail()[kTail - back] : -1;
   }
 
-  // A position of -1 stands for text that the corpus has more than once. It takes a walk a token.
+  // A position of -1 stands for text that the corpus has more than once. It takes a walk a token,
+  // which ends at the shortest context that leaves no doubt: a longer one could only agree.
   DG_FN int32_t follow_corpus(const Trie& trie) {
     if (lead.position >= 0) return lead.position < trie.text_size ? trie.text[lead.position] : -1;
-    const TrieHits hits = walk(trie, tail());
-    if (!is_unanimous(trie, hits)) return -1;
-    if (hits.targets[0] < 0) lead.position = ~hits.targets[0];
-    return successor_of(trie, hits.targets[0], 0) & kTokenMask;
+    const auto is_certain = [&](int32_t target) { return has_one_successor(trie, target); };
+    int32_t target = 0;
+    warp.for_each_team(1, [&](const auto& team, int) {
+      target = walk(team, trie, tail(), is_certain).targets[0];
+    });
+    if (!target || !is_certain(target)) return -1;
+    if (target < 0) lead.position = ~target;
+    const uint32_t word = successors_of(trie, target).at(trie, 0);
+    return word ? static_cast<int32_t>(word & kTokenMask) : -1;
   }
 
   // Takes the commonest token of the deepest level, if its order is above `length`.

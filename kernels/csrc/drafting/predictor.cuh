@@ -259,8 +259,9 @@ struct alignas(32) Predictor {
 
   DG_FN void clear(const Warp& warp) {
     warp.once([&] { vote_count = gathering.numbering.count = 0; });
-    warp.for_each(Numbering::kPlaces, [&](int i) { gathering.numbering.places[i] = 0; });
-    warp.for_each(kCandidates, [&](int i) {
+    warp.for_each<Numbering::kPlaces>(Numbering::kPlaces,
+                                               [&](int i) { gathering.numbering.places[i] = 0; });
+    warp.for_each<kCandidates>(kCandidates, [&](int i) {
       Tallies& tallies = gathering.tallies;
       tallies.best_occurrence[i] = tallies.occurrences[i] = 0;
       tallies.corpus[0][i] = tallies.corpus[1][i] = credits[i] = leads[i] = 0;
@@ -274,12 +275,14 @@ struct alignas(32) Predictor {
       for (int j = 0; j < kPairs; ++j) sums[i < found ? i : kPosition][j] = 0;
     });
     warp.sync();
-    warp.for_each(vote_count, [&](int i) {
-      Loaded<UnitPairs> row = reinterpret_cast<const UnitPairs*>(weights)[votes[i].row()];
+    const auto row_of = [&](int i) { return votes[i].row(); };
+    const auto add_row = [&](int i, const UnitPairs& row) {
       uint32_t* __restrict__ sum = sums[votes[i].candidate()];
       DG_VECTOR_LOOP
       for (int j = 0; j < kPairs; ++j) block_add(&sum[j], row.words[j]);
-    });
+    };
+    warp.for_each_gathered(vote_count, reinterpret_cast<const UnitPairs*>(weights), row_of,
+                           add_row);
     warp.sync();
   }
 };

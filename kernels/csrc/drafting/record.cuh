@@ -25,8 +25,9 @@ DG_FN void record_root(const Warp& warp, const Predictor& predictor, const Surve
   warp.for_each(survey.corpora.pooled_count() * kTopSuccessors, [&](int item) {
     const int i = item / kTopSuccessors, rank = item % kTopSuccessors;
     if (!rank) lesson.corpus_rows[i] = survey.corpora.rows[i];
+    const Trie& trie = survey.corpora.tries[i];
     lesson.successors[i][rank] =
-        successor_of(survey.corpora.tries[i], predictor.corpora.hits[i].targets[0], rank);
+        successors_of(trie, predictor.corpora.hits[i].targets[0]).at(trie, rank);
   });
 }
 

@@ -26,11 +26,16 @@ struct Task {
   int8_t depth;
   int8_t reach;
   bool is_guessed;  // Then its parent is the task before it.
+
+  static DG_FN Task none() { return {-1}; }
 };
 
-struct Path {
-  int8_t node;
+// What a node of the tree asks of a round, and has got so far.
+struct alignas(8) Bid {
+  float promise;  // The probability that it expects of its path's next node, or 0.
   int8_t tasks;
+  int8_t room;  // How many tasks its path can take before it is too deep for the tree.
+  int8_t reach;
 };
 
 struct Rounds {
@@ -45,8 +50,8 @@ struct Rounds {
   uint64_t contenders[kContenders];
   uint16_t sources[kContenders];  // A node of the last tree, or 64 * (1 + predictor) + candidate.
   uint32_t bins[kBins];
-  float promises[kMaxNodes];
-  Path paths[kTasksARound];
+  Bid bids[kMaxNodes];
+  int8_t path_nodes[kTasksARound];
   int32_t path_count;
   int32_t contender_count;
 };

@@ -160,39 +160,49 @@ struct Growth {
   DG_FN void plan(const Warp& warp) const {
     const Node* nodes = tree();
     const float least = floor();
-    warp.for_each(size, [&](int node) {
+    // A bid is read and written by its node's lane alone, so the turns need no barrier.
+    warp.for_each<kMaxNodes>(size, [&](int node) {
       const float prob = nodes[node].draft.prob(), promise = prob * worth_of(nodes[node].reach);
-      const bool open = nodes[node].task < 0 && depth_of(node) < limit - 1;
-      shared.promises[node] = open && lesser(prob, kHope * promise) > least ? promise : 0.0f;
+      const int room = limit - 1 - depth_of(node);
+      const bool is_open =
+          nodes[node].task < 0 && room > 0 && lesser(prob, kHope * promise) > least;
+      shared.bids[node] = {is_open ? promise : 0.0f, 0, static_cast<int8_t>(room),
+                           nodes[node].reach};
     });
-    warp.for_each(kTasksARound, [&](int i) {
-      if (first_task() + i) shared.tasks[first_task() + i] = {-1};
+    warp.for_each<kTasksARound>(kTasksARound, [&](int i) {
+      if (first_task() + i) shared.tasks[first_task() + i] = Task::none();
     });
-    warp.once([&] { shared.path_count = 0; });
+    int path_count = 0;
+    uint64_t has_path = 0;
+#pragma unroll 1
     for (int turn = 0; turn < kTasksARound; ++turn) {
-      warp.sync();
-      const uint32_t best = warp.max(
-          size, [&](int node) { return (float_bits(shared.promises[node]) | 63u) - node; });
-      if (best < 64) break;
-      const int node = 63 - best % 64;
-      warp.sync();
-      warp.once([&] {
-        int i = 0;
-        while (i < shared.path_count && shared.paths[i].node != node) ++i;
-        if (i == shared.path_count)
-          shared.paths[shared.path_count++] = {static_cast<int8_t>(node), 0};
-        const int taken = ++shared.paths[i].tasks;
-        const float promise = shared.promises[node];
-        const bool goes_on = promise > least && depth_of(node) + taken < limit - 1;
-        shared.promises[node] = goes_on ? promise * worth_of(nodes[node].reach + taken) : 0.0f;
+      const int node = best_bidder(warp);
+      if (node < 0) break;
+      warp.in_lane_of(node, [&] {
+        Bid bid = shared.bids[node];
+        if (!bid.tasks++) shared.path_nodes[path_count] = node;
+        const bool goes_on = bid.promise > least && bid.tasks < bid.room;
+        bid.promise = goes_on ? bid.promise * worth_of(bid.reach + bid.tasks) : 0.0f;
+        shared.bids[node] = bid;
       });
+      path_count += !(has_path >> node & 1), has_path |= 1ull << node;
     }
+    warp.once([&] { shared.path_count = path_count; });
+  }
+
+  // The node that promises most, and of equals the first; or -1. The node's number takes the place
+  // of a promise's lowest bits, so that one maximum finds both.
+  DG_FN int best_bidder(const Warp& warp) const {
+    constexpr uint32_t kLast = kMaxNodes - 1;
+    const uint32_t best = warp.max<kMaxNodes>(
+        size, [&](int node) { return (float_bits(shared.bids[node].promise) | kLast) - node; });
+    return best > kLast ? static_cast<int>(kLast - best % kMaxNodes) : -1;
   }
 
   DG_FN void guess(const Warp& warp, int path) const {
-    int number = first_task();
-    for (int i = 0; i < path; ++i) number += shared.paths[i].tasks;
-    const int index = shared.paths[path].node, last = number + shared.paths[path].tasks - 1;
+    const auto tasks_of = [&](int i) { return shared.bids[shared.path_nodes[i]].tasks; };
+    int number = first_task() + warp.sum<kTasksARound>(path, tasks_of);
+    const int index = shared.path_nodes[path], last = number + tasks_of(path) - 1;
     const Draft draft = tree()[index].draft;
     Task task = shared.tasks[draft.parent()];
     if (index) task = task_below(warp, task, draft.parent(), draft.token());
@@ -323,7 +333,8 @@ struct Growth {
       // A walk is a dozen loads in a row, so it is only for text that no other source has.
       if (is_deepest &&
           (hits.targets[0] < 0 ||
-           (lead.length < 4 && is_unanimous(shared.survey.corpora.tries[pooled], hits)))) {
+           (lead.length < 4 && hits.depth == kLevels &&
+            has_one_successor(shared.survey.corpora.tries[pooled], hits.targets[0])))) {
         lead = {Lead::kCorpus + pooled, hits.targets[0] < 0 ? ~hits.targets[0] : -1,
                 credit.length()};
       }

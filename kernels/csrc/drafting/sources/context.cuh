@@ -39,10 +39,43 @@ struct Occurrence {
   DG_FN int distance() const { return kFarthest - (word & kFarthest); }
 };
 
+// Four words of a mask, which one load fetches.
+struct alignas(16) WordGroup {
+  uint32_t words[4];
+
+  DG_FN int count() const {
+    return popcount(words[0]) + popcount(words[1]) + popcount(words[2]) + popcount(words[3]);
+  }
+
+  // The number of the highest set bit, once `skipped` set bits have been passed.
+  DG_FN int highest_bit_after(int skipped) const {
+    const auto is_above = [&](int count) {
+      const bool holds = skipped < count;
+      skipped -= holds ? 0 : count;
+      return holds;
+    };
+    const bool in_top_pair = is_above(popcount(words[3]) + popcount(words[2]));
+    const uint32_t upper = in_top_pair ? words[3] : words[1];
+    const bool in_upper = is_above(popcount(upper));
+    uint32_t bits = in_upper ? upper : in_top_pair ? words[2] : words[0];
+    int bit = 64 * in_top_pair + 32 * in_upper;
+#pragma unroll
+    for (int half = 16; half > 0; half /= 2) {
+      if (is_above(popcount(bits >> half & low_bits(half)))) bits >>= half, bit += half;
+    }
+    return bit;
+  }
+};
+
+constexpr int kGroups = kNearWords / 4;
+
 // One warp's masks over the near window, a bit for each token.
 struct ContextScan {
-  uint32_t equal[4][1 + kNearWords];  // To the k-th token from the tail's end. Word 0 is zero.
-  uint32_t classes[kClasses][kNearWords];
+  alignas(16) uint32_t classes[kClasses][kNearWords];
+  union {
+    uint32_t equal[4][1 + kNearWords];  // To the k-th token from the tail's end. Word 0 is zero.
+    uint16_t through[kClasses][kGroups];  // How many bits a class has, in groups from the end.
+  };
 };
 
 // The near occurrences that one warp has chosen: the last matching token of each.
@@ -138,16 +171,25 @@ struct ContextSource {
     // A CPU goes on to the end of a vector. The words beyond the context are masked below.
     const int words = Warp::kIsSerial ? (near_words() + 7) & ~7 : near_words();
     const int groups = (words + 3) / 4;
-    warp.for_each(kTail, [&](int i) { matches.tail[i] = short_hash(tail[i]); });
-    warp.for_each(4, [&](int k) { scan.equal[k][0] = 0; });
-#pragma unroll 1
-    for (int k = 0; k < 4; ++k) {
-      const uint32_t hash = short_hash(tail[kTail - 1 - k]);
-      warp.for_each(words, [&](int word) {
-        uint32_t differing = 0;
+    warp.for_each<kTail>(kTail, [&](int i) { matches.tail[i] = short_hash(tail[i]); });
+    warp.for_each<4>(4, [&](int k) { scan.equal[k][0] = 0; });
+    // A CPU has too few registers for the bits of more than one hash.
+    constexpr int kAtOnce = Warp::kIsSerial ? 1 : 4;
+    for (int first = 0; first < 4; first += kAtOnce) {
+      uint32_t wanted[kAtOnce];
 #pragma unroll
-        for (int b = 0; b < kPlanes; ++b) differing |= planes[b][word] ^ -(hash >> (15 - b) & 1);
-        scan.equal[k][1 + word] = ~differing;
+      for (int k = 0; k < kAtOnce; ++k) wanted[k] = short_hash(tail[kTail - 1 - first - k]);
+      warp.for_each(words, [&](int word) {
+        uint32_t differing[kAtOnce] = {};
+#pragma unroll
+        for (int b = 0; b < kPlanes; ++b) {
+#pragma unroll
+          for (int k = 0; k < kAtOnce; ++k) {
+            differing[k] |= planes[b][word] ^ -(wanted[k] >> (15 - b) & 1);
+          }
+        }
+#pragma unroll
+        for (int k = 0; k < kAtOnce; ++k) scan.equal[first + k][1 + word] = ~differing[k];
       });
     }
     warp.sync();
@@ -167,10 +209,10 @@ struct ContextSource {
     });
     warp.sync();
 
-#pragma unroll 1
-    for (int kind = 0; kind < kClasses; ++kind) {
-      matches_of(warp, scan.classes[kind], groups, matches.lasts + kind * kPerClass,
-                 matches.counts[kind]);
+    if constexpr (Warp::kIsSerial) {
+      for (int kind = 0; kind < kClasses; ++kind) list_in_turn(scan, kind, groups, matches);
+    } else {
+      list_side_by_side(warp, scan, groups, matches);
     }
   }
 
@@ -260,52 +302,57 @@ struct ContextSource {
            (length >= 4) << 8 * kFourOrMore | (agreement >> 29 == 3) << 8 * kSkip;
   }
 
-  // Lists a mask's highest bits. Each lane takes four words, and lane 0 the last four.
-  static DG_FN void matches_of(const Warp& warp, const uint32_t* mask, int groups, uint16_t* lasts,
-                               uint32_t& count) {
-    if constexpr (Warp::kIsSerial) {
-      int found = 0;
-      for (int first = (4 * groups - 1) & ~31; first >= 0 && found < kPerClass; first -= 32) {
-        const int32_t* words = reinterpret_cast<const int32_t*>(mask + first);
-        const uint32_t empty = equal_bits16(words, 0) | equal_bits16(words + 16, 0) << 16;
-        // One loop without inner branches: a mispredicted one costs more than a turn.
-        uint32_t left = ~empty & low_bits(4 * groups - first), taken = 0;
-        for (; left && found < kPerClass; ++found) {
-          const int word = 31 - leading_zeros(left);
-          const uint32_t bits = mask[first + word] ^ taken;
-          const int bit = 31 - leading_zeros(bits);
-          lasts[found] = 32 * (first + word) + bit;
-          const uint32_t is_last = bits == 1u << bit;
-          left ^= is_last << word, taken = (taken | 1u << bit) & (is_last - 1);
-        }
+  // Lists the highest bits of a class's mask, with one thread.
+  static DG_FN void list_in_turn(const ContextScan& scan, int kind, int groups,
+                                 ContextMatches& matches) {
+    const uint32_t* mask = scan.classes[kind];
+    int found = 0;
+    for (int first = (4 * groups - 1) & ~31; first >= 0 && found < kPerClass; first -= 32) {
+      const int32_t* words = reinterpret_cast<const int32_t*>(mask + first);
+      const uint32_t empty = equal_bits16(words, 0) | equal_bits16(words + 16, 0) << 16;
+      // One loop without inner branches: a mispredicted one costs more than a turn.
+      uint32_t left = ~empty & low_bits(4 * groups - first), taken = 0;
+      for (; left && found < kPerClass; ++found) {
+        const int word = 31 - leading_zeros(left);
+        const uint32_t bits = mask[first + word] ^ taken;
+        const int bit = 31 - leading_zeros(bits);
+        matches.lasts[kind * kPerClass + found] = 32 * (first + word) + bit;
+        const uint32_t is_last = bits == 1u << bit;
+        left ^= is_last << word, taken = (taken | 1u << bit) & (is_last - 1);
       }
-      count = found;
-    } else {
-      const auto counts = warp.map<32>([&](int i) {
-        if (i >= groups) return 0;
-        const uint32_t* words = mask + 4 * (groups - 1 - i);
-        return popcount(words[0]) + popcount(words[1]) + popcount(words[2]) + popcount(words[3]);
-      });
-      const auto through = warp.running_sum(counts);
-      warp.for_each(groups, [&](int i) {
-        if (counts[i]) list_group(mask, groups - 1 - i, lasts, through[i] - counts[i]);
-        if (i == groups - 1) count = lesser<uint32_t>(through[i], kPerClass);
-      });
     }
+    matches.counts[kind] = found;
   }
 
-  static DG_FN int list_group(const uint32_t* mask, int group, uint16_t* lasts, int found) {
-    const uint32_t* words = mask + 4 * group;
-    if (!(words[0] | words[1] | words[2] | words[3])) return found;
-#pragma unroll 1
-    for (int word = 3; word >= 0; --word) {
-      for (uint32_t bits = words[word]; bits && found < kPerClass; ++found) {
-        const int bit = 31 - leading_zeros(bits);
-        lasts[found] = 32 * (4 * group + word) + bit;
-        bits ^= 1u << bit;
-      }
+  // The same for all classes, with a lane for each place in the lists. It searches the groups'
+  // running counts for its bit, and so takes as long however the bits fall.
+  static DG_FN void list_side_by_side(const Warp& warp, ContextScan& scan, int groups,
+                                      ContextMatches& matches) {
+    const auto group_of = [&](int kind, int from_end) {
+      return reinterpret_cast<const WordGroup*>(scan.classes[kind])[greater(groups - 1 - from_end, 0)];
+    };
+#pragma unroll
+    for (int kind = 0; kind < kClasses; kind += 2) {
+      const auto through = warp.running_sum(warp.map<kGroups>([&](int i) {
+        return i < groups ? group_of(kind, i).count() | group_of(kind + 1, i).count() << 16 : 0;
+      }));
+      warp.for_each<kGroups>(kGroups, [&](int i) {
+        scan.through[kind][i] = through[i], scan.through[kind + 1][i] = through[i] >> 16;
+      });
     }
-    return found;
+    warp.sync();
+    warp.for_each<kClasses * kPerClass>(kClasses * kPerClass, [&](int place) {
+      const int kind = place / kPerClass, rank = place % kPerClass;
+      int from_end = 0, skipped = 0;
+#pragma unroll
+      for (int step = kGroups / 2; step > 0; step /= 2) {
+        const int through = scan.through[kind][from_end + step - 1];
+        if (through <= rank) from_end += step, skipped = through;
+      }
+      const int bit = group_of(kind, from_end).highest_bit_after(rank - skipped);
+      matches.lasts[place] = 128 * (groups - 1 - from_end) + bit;
+      if (!rank) matches.counts[kind] = lesser<int>(scan.through[kind][kGroups - 1], kPerClass);
+    });
   }
 
   template <class Block, class Body>

@@ -1,7 +1,7 @@
 // Drafts from the named corpora. Their counts are pooled, so it does not matter how text is split
 // among them. One that has been predicting clearly worse than the best speaks only on long matches.
 //
-// A tree consults at most kPooledCorpora, a lane each. Where a request sees more, a thread each
+// A tree consults at most kPooledCorpora, each with a team of lanes. Where a request sees more, a thread each
 // tries them on the root, and those that match most are pooled for the step.
 #pragma once
 
@@ -17,6 +17,10 @@ constexpr int kUntrustedFromLevel = 4;
 // One warp's walks for one context.
 struct CorpusMatches {
   TrieHits hits[kPooledCorpora];
+  // By item: the k-th level from the deepest, of corpus i, is item k * kPooledCorpora + i.
+  Successors successors[kCorpusHits * kPooledCorpora];
+  uint32_t totals[kCorpusHits];
+  uint8_t listed[kCorpusHits * kPooledCorpora];  // The items that have a say, in order.
 };
 
 struct CorpusSource {
@@ -62,7 +66,7 @@ struct CorpusSource {
       const int row = visible[i];
       int merit = 0;
       if (visible_count > kPooledCorpora) {
-        const int depth = walk(table.entries[row], tail).depth;
+        const int depth = walk(LoneThread{}, table.entries[row], tail).depth;
         if (is_trusted(row) || depth >= kUntrustedFromLevel) merit = 2 * depth + is_trusted(row);
       }
       standings[i] = merit * kMaxCorpora + kMaxCorpora - 1 - row;
@@ -82,58 +86,67 @@ struct CorpusSource {
 
   // Returns the deepest level reached, times two, plus whether a trusted corpus reaches it; or -1.
   DG_FN int find(const Warp& warp, const int32_t* tail, CorpusMatches& matches) const {
-    const uint32_t deepest = warp.max(pooled_count(), [&](int i) {
-      const TrieHits hits = matches.hits[i] = walk(tries[i], tail);
-      return hits.depth >= lowest_level(i) ? 1 + 2 * hits.depth + trusted[i] : 0;
+    warp.for_each_team(pooled_count(), [&](const auto& team, int i) {
+      const TrieHits hits = walk(team, tries[i], tail);
+      if (team.writes()) matches.hits[i] = hits;
     });
+    warp.for_each<kCorpusHits>(kCorpusHits, [&](int hit) { matches.totals[hit] = 0; });
     warp.sync();
+    const uint32_t deepest = warp.max<kPooledCorpora>(pooled_count(), [&](int i) {
+      const int depth = matches.hits[i].depth;
+      return depth >= lowest_level(i) ? 1 + 2 * depth + trusted[i] : 0;
+    });
     return static_cast<int>(deepest) - 1;
   }
 
-  DG_FN void offer(const Warp& warp, const CorpusMatches& matches, int deepest,
+  DG_FN void offer(const Warp& warp, CorpusMatches& matches, int deepest,
                    const Candidates& candidates) const {
     using namespace feature;
     if (deepest < 0) return;
-    const int depth = deepest / 2, pooled = pooled_count();
-    // Item j is corpus j % pooled at the level j / pooled below the deepest.
-    const auto level_of = [&](int item) { return depth - item / pooled; };
-    const auto target_of = [&](int item) {
-      const TrieHits& hits = matches.hits[item % pooled];
-      return hits.targets[hits.depth - level_of(item)];
-    };
-    const uint32_t items = warp.ballot(kCorpusHits * pooled, [&](int item) {
-      const int i = item % pooled;
-      return level_of(item) >= lowest_level(i) && level_of(item) <= matches.hits[i].depth;
+    const int depth = deepest / 2;
+    const auto level_of = [&](int item) { return depth - item / kPooledCorpora; };
+    const uint32_t items = warp.ballot(kCorpusHits * kPooledCorpora, [&](int item) {
+      const int i = item % kPooledCorpora;
+      return i < pooled_count() && level_of(item) >= lowest_level(i) &&
+             level_of(item) <= matches.hits[i].depth;
     });
-    uint32_t totals[kCorpusHits];
-#pragma unroll
-    for (int hit = 0; hit < kCorpusHits; ++hit) {
-      totals[hit] = warp.sum_over(items & low_bits(pooled) << hit * pooled, [&](int item) {
-        return lesser(occurrences_of(tries[item % pooled], target_of(item)), kMaxCount);
-      });
-    }
+    warp.for_each_bit(items, [&](int item) {
+      const Trie& trie = tries[item % kPooledCorpora];
+      const TrieHits& hits = matches.hits[item % kPooledCorpora];
+      const int32_t target = hits.targets[hits.depth - level_of(item)];
+      const uint32_t occurrences = occurrences_of(trie, target);
+      matches.successors[item] = successors_of(trie, target);
+      matches.listed[popcount(items & low_bits(item))] = item;
+      block_add(&matches.totals[item / kPooledCorpora], lesser(occurrences, kMaxCount));
+    });
+    warp.sync();
 
-    // A warp takes the successors of four items at a time.
-    for (uint32_t left = items; left;) {
-      uint32_t taken = 0, lanes = 0;
-      for (int k = 0; k < 32 / kTopSuccessors && left; ++k, left &= left - 1) {
-        taken |= lowest_bit(left) << 8 * k;
-        lanes |= (target_of(lowest_bit(left)) < 0 ? 1u : 255u) << kTopSuccessors * k;
-      }
+    constexpr int kItemsAtOnce = kLanes / kTopSuccessors;
+#pragma unroll 1
+    for (int first = 0; first < popcount(items); first += kItemsAtOnce) {
+      const auto item_of = [&](int lane) { return matches.listed[first + lane / kTopSuccessors]; };
       const auto find = [&](int lane) {
-        const uint32_t item = taken >> lane / kTopSuccessors * 8 & 255;
-        const uint32_t word =
-            successor_of(tries[item % pooled], target_of(item), lane % kTopSuccessors);
+        const uint32_t item = item_of(lane);
+        const uint32_t word = matches.successors[item].at(tries[item % kPooledCorpora], lane % kTopSuccessors);
         const uint32_t count = word >> kTokenBits;
         return Offer{count ? static_cast<int32_t>(word & kTokenMask) : -1, count, item};
       };
+      uint32_t lanes = low_bits((popcount(items) - first) * kTopSuccessors);
+      if constexpr (Warp::kIsSerial) {
+        // A CPU would spend a turn on each empty rank.
+        for (int lane = 0; lane < kLanes && lanes >> lane; lane += kTopSuccessors) {
+          lanes &= ~((255u << matches.successors[item_of(lane)].count & 255) << lane);
+        }
+      }
       candidates.offer(warp, lanes, find, [&](int candidate, Offer offer) {
-        const int hit = offer.second / pooled, origin = kFromCorpus + offer.second % pooled;
+        const int hit = offer.second / kPooledCorpora;
+        const int origin = kFromCorpus + offer.second % kPooledCorpora;
         block_add(&candidates.tallies.corpus[hit / 2][candidate], offer.first << hit % 2 * 16);
         candidates.credit(candidate, Credit::pack(origin, order_at(depth - hit), offer.first));
       });
     }
 
+    const uint32_t* totals = matches.totals;
     float scales[kCorpusHits];
 #pragma unroll
     for (int hit = 0; hit < kCorpusHits; ++hit) scales[hit] = inverse(totals[hit]);

@@ -44,12 +44,19 @@ struct ContextHash {
 // Calls found(level, hash) for each level, a lane each.
 template <class Found>
 DG_FN void for_each_level(const Warp& warp, uint64_t salt, const int32_t* tail, Found found) {
-  ContextHash hash = {salt};
-  int added = 0;
-  warp.for_each(kHistoryLevels, [&](int level) {
+  // Every lane takes all tokens and keeps its own level's hash: lanes that stopped at different
+  // lengths would run one after another.
+  ContextHash hash = {salt}, kept = hash;
+#pragma unroll
+  for (int level = 0, added = 0; level < kHistoryLevels; ++level) {
+#pragma unroll
     for (; added < history_order(level); ++added) hash.add(tail[kTail - 1 - added]);
-    found(level, hash);
-  });
+    if constexpr (Warp::kIsSerial) found(level, hash);
+    warp.in_lane_of(level, [&] { kept = hash; });
+  }
+  if constexpr (!Warp::kIsSerial) {
+    warp.for_each_bit(low_bits(kHistoryLevels), [&](int level) { found(level, kept); });
+  }
 }
 
 DG_FN void prefetch_set(const HistorySet& set) { prefetch(set.tags), prefetch(set.words); }
