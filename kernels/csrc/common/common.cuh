@@ -59,6 +59,23 @@ DG_FN int64_t at(const Indices& indices, int64_t row, int64_t column = 0) {
                       : static_cast<const int32_t*>(indices.data)[offset];
 }
 
+// Two jobs of which neither reads what the other writes, so that a GPU may give each a warp.
+template <class First, class Second>
+struct SideBySide {
+  First first;
+  Second second;
+
+  template <class... Args>
+  DG_FN void operator()(const Args&... args) const {
+    first(args...), second(args...);
+  }
+};
+
+template <class First, class Second>
+DG_FN SideBySide<First, Second> side_by_side(First first, Second second) {
+  return {first, second};
+}
+
 template <class T>
 DG_FN T lesser(T a, T b) {
   return b < a ? b : a;

@@ -36,16 +36,16 @@ struct BlockOf {
   template <class Body>
   DG_FN void for_each_warp(int count, Body body) const {
 #pragma unroll 1
-    for (int i = thread_index() / kLanes; i < count; i += kWarps) body(Warp{}, i);
+    for (int i = warp_index(); i < count; i += kWarps) body(Warp{}, i);
   }
 
-  // Calls first(warp, i), and then second(warp, i), which may read what `first` wrote for any item
-  // up to i. A GPU has a barrier between the two passes; a CPU finishes one item at a time.
-  template <class First, class Second>
-  DG_FN void for_each_warp(int count, First first, Second second) const {
-    for_each_warp(count, first);
-    sync();
-    for_each_warp(count, second);
+  // Takes each of kCount items through the stages, as stage(warp, i). A stage may read what the
+  // earlier ones wrote for any item up to i. A GPU has a barrier after each stage; a CPU finishes
+  // one item at a time.
+  template <int kCount, class... Stages>
+  DG_FN void in_stages(Stages... stages) const {
+    static_assert(2 * kCount <= kWarps, "an item may need two warps");
+    ((run_stage<kCount>(warp_index(), stages), sync()), ...);
   }
 
   // Calls body(i, values[i]), for i < count. Loads are 16 bytes wide, and four are in flight.
@@ -127,6 +127,17 @@ struct BlockOf {
  private:
   static constexpr int kInFlight = 4;
 
+  template <int kCount, class Stage>
+  static DG_FN void run_stage(int warp, Stage stage) {
+    if (warp < kCount) stage(Warp{}, warp);
+  }
+
+  template <int kCount, class First, class Second>
+  static DG_FN void run_stage(int warp, SideBySide<First, Second> stage) {
+    run_stage<kCount>(warp, stage.second);
+    if (warp >= kCount) run_stage<kCount>(warp - kCount, stage.first);
+  }
+
   // Gives the aligned middle to `several`, in quads that lie 4 * kThreads values apart, and the
   // values at the two ends to `single`.
   template <class Single, class Several>
@@ -180,12 +191,13 @@ struct BlockOf {
   }
 
 // The same, for a `Shared` beyond the 48 KB that a kernel may declare. The launcher reads `bytes`.
+// Two blocks fit a multiprocessor, whatever their size.
 #if defined(DG_EMULATOR)
 #define DG_LARGE_KERNEL(name, Args, Shared, threads, bytes) DG_KERNEL(name, Args, Shared, threads)
 #else
 #define DG_LARGE_KERNEL(name, Args, Shared, threads, bytes)                                  \
   static_assert(sizeof(dg::Shared) <= (bytes), "the launch gives too little shared memory"); \
-  extern "C" __global__ void __launch_bounds__(threads, 512 / threads)                       \
+  extern "C" __global__ void __launch_bounds__(threads, 2)                                   \
       name(const __grid_constant__ dg::Args args) {                                          \
     extern __shared__ __align__(32) int4 memory[];                                           \
     __shared__ dg::Exchange exchange;                                                        \

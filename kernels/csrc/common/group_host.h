@@ -32,9 +32,9 @@ struct HostBlock {
     for (int i = 0; i < count; ++i) body(Warp{}, i);
   }
 
-  template <class First, class Second>
-  void for_each_warp(int count, First first, Second second) const {
-    for (int i = 0; i < count; ++i) first(Warp{}, i), second(Warp{}, i);
+  template <int kCount, class... Stages>
+  void in_stages(Stages... stages) const {
+    for (int i = 0; i < kCount; ++i) (stages(Warp{}, i), ...);
   }
 
   template <class Body>

@@ -15,11 +15,13 @@ struct Numbering {
 
   static DG_FN uint32_t entry(int32_t token, int number) { return token << 8 | (number + 1); }
 
+  static DG_FN int place_after(int place) { return (place + 1) & (kPlaces - 1); }
+
   // The token's place, or else the free one where it would go.
   DG_FN int place_of(int32_t token) const {
     int place = static_cast<uint32_t>(token) * 0x9e3779b1u >> (32 - kPlaceBits);
     while (places[place] && static_cast<int32_t>(places[place] >> 8) != token) {
-      place = (place + 1) % kPlaces;
+      place = place_after(place);
     }
     return place;
   }

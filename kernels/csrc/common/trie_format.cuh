@@ -37,8 +37,9 @@ DG_FN uint32_t scramble(uint32_t x) {
 // The key of the edge that leaves `level`, for the context that ends just before `end`.
 // Keys are uniform, so a search can guess where one stands among its siblings.
 DG_FN uint32_t edge_key(const int32_t* end, int level) {
-  uint32_t key = 0;
-  for (int back = order_at(level) + 1; back <= order_at(level + 1); ++back) {
+  uint32_t key = static_cast<uint32_t>(end[-order_at(level) - 1]);
+#pragma unroll 1  // Most edges have one token.
+  for (int back = order_at(level) + 2; back <= order_at(level + 1); ++back) {
     key = key * 0x9e3779b1u + static_cast<uint32_t>(end[-back]);
   }
   return scramble(key + 1);

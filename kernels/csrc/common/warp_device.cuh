@@ -35,6 +35,10 @@ DG_FN uint32_t thread_index() {
 #endif
 }
 
+// The shuffle shows the compiler that all lanes hold the same value. It then knows that branches on
+// it keep a warp together, and adds no code for lanes that might have parted. All lanes must call.
+DG_FN int warp_index() { return __shfl_sync(kAllLanes, thread_index() / kLanes, 0); }
+
 // Atomics among the threads of one block. Integers only: their order cannot change the result.
 DG_FN int32_t block_add(int32_t* address, int32_t value) { return atomicAdd(address, value); }
 DG_FN uint32_t block_add(uint32_t* address, uint32_t value) { return atomicAdd(address, value); }
@@ -256,7 +260,7 @@ struct Warp {
     if (firsts >> lane() & 1 && number < Numbering::kCapacity) {
       numbering.tokens[number] = item.token;
       while (atomicCAS(&numbering.places[place], 0u, Numbering::entry(item.token, number))) {
-        place = (place + 1) % Numbering::kPlaces;
+        place = Numbering::place_after(place);
       }
     }
     once([&] { numbering.count = lesser(known + popcount(firsts), int{Numbering::kCapacity}); });

@@ -110,7 +110,10 @@ struct alignas(32) Predictor {
   HistorySource history;
   RecycledSource recycled;
   CorpusMatches corpora;
+  int32_t history_depth;     // The deepest level found, plus one.
+  uint32_t recycled_levels;  // A bit for each level found.
   int32_t vote_count;
+  int32_t is_needed;
 
   // The results.
   int32_t tokens[kCandidates];
@@ -120,11 +123,53 @@ struct alignas(32) Predictor {
   int32_t count;
   float to_prob;  // Turns odds into probabilities.
 
-  // Predicts the token after `tail`. Begins and ends with a warp barrier.
-  DG_FN void predict(const Warp& warp, const DrafterState& state, const Survey& survey,
+  // The token after `tail` is predicted in three calls. The first two may run side by side, since
+  // one mostly waits for memory and the other mostly computes. A barrier follows them.
+
+  // Finds the tail in the sources that requests share.
+  DG_FN void look_up(const Warp& warp, const DrafterState& state, const Survey& survey,
                      const Place& place) {
+    const int levels = levels_within(place.reach);
+    if (survey.salt) {
+      for_each_level(warp, survey.salt, tail, [&](int level, ContextHash hash) {
+        if (level < levels) history.aim(state.history, level, hash);
+        if (survey.is_recycling) recycled.aim(state.recycled, level, hash);
+      });
+    }
+    if (survey.corpora.visible_count) survey.corpora.find(warp, tail, corpora);
+    // A CPU does this later, when the tables' lines have come.
+    if constexpr (!Warp::kIsSerial) read_tables(warp, state, survey, place);
+  }
+
+  // Takes the candidates of the request's own sources, which have the first claim to a place.
+  DG_FN void gather_own(const Warp& warp, const DrafterState& state, const Survey& survey,
+                        const Place& place) {
+    const ContextSource& own = survey.context;
+    clear(warp);
+    own.find(warp, tail, scan, context);
     warp.sync();
-    gather(warp, state, survey, place);
+
+    const Candidates candidates = candidates_of(state);
+    const auto forced = [&](int) { return Offer{place.hint.forced}; };
+    candidates.offer(warp, place.hint.forced >= 0, forced, [&](int candidate, Offer) {
+      candidates.vote(candidate, feature::kForced);
+      candidates.credit(candidate, Credit::pack(kFromGrammar, 0));
+    });
+#pragma unroll 1
+    for (int kind = 0; kind < kFollowedTexts; ++kind) {
+      survey.followers[kind].offer(warp, kind, tail, own.text.length + place.depth, candidates);
+    }
+    survey.merged.offer(warp, place.merged_node, place.depth, candidates);
+    own.offer(warp, tail, place.depth, context, candidates);
+    own.vote(warp, place.depth, candidates);
+  }
+
+  // Adds the shared sources' candidates, and scores all. Ends with a warp barrier.
+  DG_FN void finish(const Warp& warp, const DrafterState& state, const Survey& survey,
+                    const Place& place) {
+    if constexpr (Warp::kIsSerial) read_tables(warp, state, survey, place);
+    gather_shared(warp, state, survey, place);
+    vote_on_setting(warp, state, survey, place);
     warp.sync();
     const int found = gathering.numbering.count;
     warp.for_each(found, [&](int i) { tokens[i] = gathering.numbering.tokens[i]; });
@@ -158,55 +203,44 @@ struct alignas(32) Predictor {
   }
 
  private:
-  // Sources come in the order of their claim to the candidates' places.
-  DG_FN void gather(const Warp& warp, const DrafterState& state, const Survey& survey,
-                    const Place& place) {
+  DG_FN Candidates candidates_of(const DrafterState& state) {
+    return {state, gathering.numbering, gathering.tallies, credits, leads, votes, vote_count};
+  }
+
+  DG_FN void read_tables(const Warp& warp, const DrafterState& state, const Survey& survey,
+                         const Place& place) {
+    const int levels = survey.salt ? levels_within(place.reach) : 0;
+    const int matched = history.find(warp, state.history, 0, levels);
+    const uint32_t found = survey.is_recycling ? recycled.find(warp, state.recycled) : 0;
+    warp.once([&] { history_depth = matched, recycled_levels = found; });
+  }
+
+  // In the order of their claim: the history's two deepest levels, recycled guesses, the corpora,
+  // the history's next two levels, and tokens that are merely frequent.
+  DG_FN void gather_shared(const Warp& warp, const DrafterState& state, const Survey& survey,
+                           const Place& place) {
+    const Candidates candidates = candidates_of(state);
+    // Below the root, a token that is merely common gets in only where little else is known.
+    const bool is_open = place.depth == 0 || candidates.count() + history_depth < kFewCandidates;
+    // A loop, so that the history's code is there only once.
+#pragma unroll 1
+    for (int hit = 0; hit < kHistoryHits; hit += 2) {
+      history.offer(warp, state.history, history_depth, hit, is_open ? 0 : 1, candidates);
+      if (hit > 0) continue;
+      if (recycled_levels) recycled.offer(warp, state.recycled, recycled_levels, candidates);
+      if (survey.corpora.visible_count) survey.corpora.offer(warp, corpora, candidates);
+    }
+    if (is_open) survey.context.offer_frequent(warp, candidates);
+  }
+
+  // The votes that no source casts: for what kind of token each candidate is, and for the position.
+  DG_FN void vote_on_setting(const Warp& warp, const DrafterState& state, const Survey& survey,
+                             const Place& place) {
     using namespace feature;
+    const Candidates candidates = candidates_of(state);
     const ContextSource& own = survey.context;
     const uint64_t salt = survey.salt;
     const int length = own.text.length + place.depth;
-    const int levels = levels_within(place.reach);
-    if (salt) {
-      for_each_level(warp, salt, tail, [&](int level, ContextHash hash) {
-        if (level < levels) history.aim(state.history, level, hash);
-        if (survey.is_recycling) recycled.aim(state.recycled, level, hash);
-      });
-    }
-    clear(warp);
-    own.find(warp, tail, scan, context);
-    warp.sync();
-
-    const Candidates candidates = {state, gathering.numbering, gathering.tallies, credits, leads,
-                                   votes, vote_count};
-    const auto forced = [&](int) { return Offer{place.hint.forced}; };
-    candidates.offer(warp, place.hint.forced >= 0, forced, [&](int candidate, Offer) {
-      candidates.vote(candidate, kForced);
-      candidates.credit(candidate, Credit::pack(kFromGrammar, 0));
-    });
-#pragma unroll 1
-    for (int kind = 0; kind < kFollowedTexts; ++kind) {
-      survey.followers[kind].offer(warp, kind, tail, length, candidates);
-    }
-    survey.merged.offer(warp, place.merged_node, place.depth, candidates);
-    own.offer(warp, tail, place.depth, context, candidates);
-    own.vote(warp, place.depth, candidates);
-
-    const int matched = salt ? history.find(warp, state.history, 0, levels) : 0;
-    // Below the root, a token that is merely common gets in only where little else is known.
-    const bool is_open = place.depth == 0 || candidates.count() + matched < kFewCandidates;
-#pragma unroll 1
-    for (int hit = 0; hit < kHistoryHits; hit += 2) {
-      history.offer(warp, state.history, matched, hit, is_open ? 0 : 1, candidates);
-      if (hit) break;
-      if (survey.is_recycling) {
-        recycled.offer(warp, state.recycled, recycled.find(warp, state.recycled), candidates);
-      }
-      if (survey.corpora.visible_count) {
-        survey.corpora.offer(warp, corpora, survey.corpora.find(warp, tail, corpora), candidates);
-      }
-    }
-    if (is_open) own.offer_frequent(warp, candidates);
-
     const auto recent_row = [&](int i) {
       return kRecentCount + own.recent_bucket(candidates.token(i));
     };
@@ -238,7 +272,7 @@ struct alignas(32) Predictor {
     warp.once([&] {
       const int grammar = place.hint.forced >= 0 ? 2 : place.hint.mask != nullptr;
       candidates.vote(kPosition, kSetting + grammar * kDepths + log_bucket(place.depth, kDepths));
-      candidates.vote(kPosition, kHistoryDepth + matched);
+      candidates.vote(kPosition, kHistoryDepth + history_depth);
       candidates.vote(kPosition,
                       kProgress + log_bucket(greater(length - own.prompt_length, 0), kAges));
       candidates.vote(kPosition, kLastCount + own.recent_bucket(tail[kTail - 1]));

@@ -24,6 +24,8 @@ struct ProposeArgs {
 struct ProposeShared {
   static constexpr bool kSpreadOverThreads = true;
   Rounds rounds;
+  int64_t slot;
+  Status status;
   int8_t node_of_task[kMaxTasks];
 };
 
@@ -93,12 +95,19 @@ DG_FN void propose(const Block& block, const ProposeArgs& args, ProposeShared& s
   const Text context = {state.contexts + slot * state.context_stride,
                         clamp(request.length, 1, state.max_context)};
   const int64_t tick = *state.clock >> kTickBits;
-  Lesson* lesson = claim_lesson(block, args, slot, tick);
-  Example* examples = args.lessons.examples + slot % kLessons * kMaxTasks;
+  Lesson* claimed = claim_lesson(block, args, slot, tick);
   const bool sound =
       shared.rounds.survey.take(block, state, slot, context, args.hints, args.merged);
-  Growth<Block> growth = {block,  state,    args.hints, shared.rounds,
-                          lesson, examples, limit,      args.chain != 0};
+  // What outlasts the rounds waits in shared memory, since they need every register.
+  block.once([&] {
+    shared.slot = slot, shared.status = sound ? kRunning : kBadTree;
+    shared.rounds.lesson = claimed;
+    shared.rounds.examples = args.lessons.examples + slot % kLessons * kMaxTasks;
+    if (!claimed) return;
+    claimed->slot = static_cast<int32_t>(slot), claimed->tick = tick;
+    claimed->serial = request.serial, claimed->length = context.length;
+  });
+  Growth<Block> growth = {block, state, args.hints, shared.rounds, limit, args.chain != 0};
   growth.run(root, slot);
 
   const Node* tree = growth.tree();
@@ -111,17 +120,15 @@ DG_FN void propose(const Block& block, const ProposeArgs& args, ProposeShared& s
     return Draft::pack(draft.prob(), shared.node_of_task[draft.parent()], draft.token(),
                        draft.origin());
   };
-  write_tree(block, args, slot, growth.size, sound ? kRunning : kBadTree, draft_at);
+  write_tree(block, args, shared.slot, growth.size, shared.status, draft_at);
+  Lesson* lesson = shared.rounds.lesson;
   if (!lesson) return;
   block.for_each(growth.size, [&](int node) {
     lesson->drafts[node] = draft_at(node).word, lesson->examples[node] = tree[node].task;
   });
-  block.once([&] {
-    lesson->size = growth.size, lesson->slot = static_cast<int32_t>(slot), lesson->tick = tick;
-    lesson->serial = request.serial, lesson->length = context.length;
-  });
+  block.once([&] { lesson->size = growth.size; });
 }
 
 }  // namespace dg
 
-DG_LARGE_KERNEL(propose, ProposeArgs, ProposeShared, 256, dg::kProposeBytes)
+DG_LARGE_KERNEL(propose, ProposeArgs, ProposeShared, 512, dg::kProposeBytes)

@@ -44,6 +44,8 @@ struct Rounds {
   static constexpr int kContenders = kMaxNodes + kTasksARound * kCandidates;
 
   Survey survey;
+  Lesson* lesson;  // Or null.
+  Example* examples;
   Predictor predictors[kTasksARound];
   Node trees[2][kMaxNodes];  // Best first. Rounds write them in turn.
   Task tasks[kMaxTasks];

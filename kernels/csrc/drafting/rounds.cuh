@@ -30,8 +30,6 @@ struct Growth {
   const DrafterState& state;
   const Hints& hints;
   Rounds& shared;
-  Lesson* lesson;  // Or null.
-  Example* examples;
   int limit;
   bool chain;
   int size = 1;
@@ -50,10 +48,7 @@ struct Growth {
       if (!shared.path_count) return;
       block.for_each_warp(shared.path_count, [&](const Warp& warp, int i) { guess(warp, i); });
       block.sync();
-      block.for_each_warp(
-          kTasksARound, [&](const Warp& warp, int i) { predict(warp, i); },
-          [&](const Warp& warp, int i) { count_children(warp, i); });
-      block.sync();
+      predict();
       select();
     }
   }
@@ -232,26 +227,53 @@ struct Growth {
     }
   }
 
-  DG_FN void predict(const Warp& warp, int i) const {
+  // Ends with a barrier.
+  DG_FN void predict() const {
+    const auto if_needed = [&](auto stage) {
+      return [this, stage](const Warp& warp, int i) {
+        if (shared.predictors[i].is_needed) stage(warp, i, shared.predictors[i]);
+      };
+    };
+    const auto place = [&](int i) { return place_of(shared.tasks[first_task() + i]); };
+    block.template in_stages<kTasksARound>(
+        [&](const Warp& warp, int i) { begin_task(warp, i); },
+        side_by_side(if_needed([&](const Warp& warp, int i, Predictor& predictor) {
+                       predictor.look_up(warp, state, shared.survey, place(i));
+                     }),
+                     if_needed([&](const Warp& warp, int i, Predictor& predictor) {
+                       predictor.gather_own(warp, state, shared.survey, place(i));
+                     })),
+        if_needed([&](const Warp& warp, int i, Predictor& predictor) {
+          predictor.finish(warp, state, shared.survey, place(i));
+          end_task(warp, i);
+        }),
+        [&](const Warp& warp, int i) { count_children(warp, i); });
+  }
+
+  DG_FN void begin_task(const Warp& warp, int i) const {
     const int number = first_task() + i;
-    const Task& task = shared.tasks[number];
     Predictor& predictor = shared.predictors[i];
-    bool needed = task.token >= 0;
+    bool is_needed = shared.tasks[number].token >= 0;
     if constexpr (Warp::kIsSerial) {
       // A CPU already knows what the tasks before found, and skips nodes that cannot be in the
       // tree.
-      const float prob = needed ? prob_of(number) : 0.0f;
+      const float prob = is_needed ? prob_of(number) : 0.0f;
       const int own = bin_of(prob);
       const int ahead =
           warp.sum(Rounds::kBins, [&](int bin) { return shared.bins[bin] * (bin < own); });
-      needed = prob > 0.0f && ahead < limit - 1;
+      is_needed = prob > 0.0f && ahead < limit - 1;
     }
-    if (!needed) return warp.once([&] { predictor.count = 0; });
+    warp.once([&] { predictor.is_needed = is_needed, predictor.count = 0; });
+    if (is_needed) follow_path(warp, shared.tasks[number], predictor.tail);
+  }
 
-    follow_path(warp, task, predictor.tail);
-    predictor.predict(warp, state, shared.survey, place_of(task));
-    if (lesson) record_example(warp, predictor, examples[number]);
-    if (lesson && !number) record_root(warp, predictor, shared.survey, *lesson);
+  DG_FN void end_task(const Warp& warp, int i) const {
+    const int number = first_task() + i;
+    Predictor& predictor = shared.predictors[i];
+    if (shared.lesson) {
+      record_example(warp, predictor, shared.examples[number]);
+      if (!number) record_root(warp, predictor, shared.survey, *shared.lesson);
+    }
     if (chain) keep_best_child(warp, predictor);
     if (i + 1 == kTasksARound || !shared.tasks[number + 1].is_guessed) return;
     Task& guessed = shared.tasks[number + 1];

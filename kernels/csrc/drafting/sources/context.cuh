@@ -87,7 +87,7 @@ struct ContextMatches {
 
 struct ContextSource {
   Halves32 hashes[1 + kNearWords];  // The first holds what stands before the window.
-  uint32_t planes[kPlanes][kNearWords];
+  alignas(16) uint32_t planes[kPlanes][kNearWords];
   uint32_t recent[(1 << kRecentBits) / 2];  // By token hash: a byte for prompt and response each.
   uint32_t anchors[kAnchors];               // Packed leads.
   uint32_t frequent[kFrequent];             // count << kTokenBits | token
@@ -173,30 +173,33 @@ struct ContextSource {
     const int groups = (words + 3) / 4;
     warp.for_each<kTail>(kTail, [&](int i) { matches.tail[i] = short_hash(tail[i]); });
     warp.for_each<4>(4, [&](int k) { scan.equal[k][0] = 0; });
-    // A CPU has too few registers for the bits of more than one hash.
+    // A GPU's lane compares four words with all four hashes; a CPU's loop vectorises by itself.
     constexpr int kAtOnce = Warp::kIsSerial ? 1 : 4;
     for (int first = 0; first < 4; first += kAtOnce) {
       uint32_t wanted[kAtOnce];
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) wanted[k] = short_hash(tail[kTail - 1 - first - k]);
-      warp.for_each(words, [&](int word) {
-        uint32_t differing[kAtOnce] = {};
+      warp.for_each<kGroups>(Warp::kIsSerial ? words : groups, [&](int i) {
+        uint32_t differing[kAtOnce * kAtOnce] = {};
 #pragma unroll
         for (int b = 0; b < kPlanes; ++b) {
 #pragma unroll
-          for (int k = 0; k < kAtOnce; ++k) {
-            differing[k] |= planes[b][word] ^ -(wanted[k] >> (15 - b) & 1);
+          for (int j = 0; j < kAtOnce * kAtOnce; ++j) {
+            const uint32_t bit = wanted[j / kAtOnce] >> (15 - b) & 1;
+            differing[j] |= planes[b][kAtOnce * i + j % kAtOnce] ^ -bit;
           }
         }
 #pragma unroll
-        for (int k = 0; k < kAtOnce; ++k) scan.equal[first + k][1 + word] = ~differing[k];
+        for (int j = 0; j < kAtOnce * kAtOnce; ++j) {
+          scan.equal[first + j / kAtOnce][1 + kAtOnce * i + j % kAtOnce] = ~differing[j];
+        }
       });
     }
     warp.sync();
 
     // The context's last token has no successor yet.
     const int scanned = text.length - 1 - near_begin();
-    warp.for_each(4 * groups, [&](int word) {
+    warp.for_each<kNearWords>(4 * groups, [&](int word) {
       const auto shifted = [&](int k) {
         return scan.equal[k][1 + word] << k | scan.equal[k][word] >> (32 - k);
       };

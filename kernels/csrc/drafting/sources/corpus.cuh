@@ -21,6 +21,8 @@ struct CorpusMatches {
   Successors successors[kCorpusHits * kPooledCorpora];
   uint32_t totals[kCorpusHits];
   uint8_t listed[kCorpusHits * kPooledCorpora];  // The items that have a say, in order.
+  int16_t count;                                 // Of those.
+  int16_t deepest;  // The deepest level, times two, plus whether a trusted corpus reaches it.
 };
 
 struct CorpusSource {
@@ -84,8 +86,8 @@ struct CorpusSource {
     });
   }
 
-  // Returns the deepest level reached, times two, plus whether a trusted corpus reaches it; or -1.
-  DG_FN int find(const Warp& warp, const int32_t* tail, CorpusMatches& matches) const {
+  // Walks the tries, and lists the levels that have a say.
+  DG_FN void find(const Warp& warp, const int32_t* tail, CorpusMatches& matches) const {
     warp.for_each_team(pooled_count(), [&](const auto& team, int i) {
       const TrieHits hits = walk(team, tries[i], tail);
       if (team.writes()) matches.hits[i] = hits;
@@ -96,14 +98,7 @@ struct CorpusSource {
       const int depth = matches.hits[i].depth;
       return depth >= lowest_level(i) ? 1 + 2 * depth + trusted[i] : 0;
     });
-    return static_cast<int>(deepest) - 1;
-  }
-
-  DG_FN void offer(const Warp& warp, CorpusMatches& matches, int deepest,
-                   const Candidates& candidates) const {
-    using namespace feature;
-    if (deepest < 0) return;
-    const int depth = deepest / 2;
+    const int depth = deepest ? static_cast<int>(deepest - 1) / 2 : -1;
     const auto level_of = [&](int item) { return depth - item / kPooledCorpora; };
     const uint32_t items = warp.ballot(kCorpusHits * kPooledCorpora, [&](int item) {
       const int i = item % kPooledCorpora;
@@ -115,15 +110,22 @@ struct CorpusSource {
       const TrieHits& hits = matches.hits[item % kPooledCorpora];
       const int32_t target = hits.targets[hits.depth - level_of(item)];
       const uint32_t occurrences = occurrences_of(trie, target);
-      matches.successors[item] = successors_of(trie, target);
+      const Successors successors = matches.successors[item] = successors_of(trie, target);
+      if (successors.count) prefetch(successors.address(trie, 0));
       matches.listed[popcount(items & low_bits(item))] = item;
       block_add(&matches.totals[item / kPooledCorpora], lesser(occurrences, kMaxCount));
     });
-    warp.sync();
+    warp.once([&] { matches.deepest = deepest - 1, matches.count = popcount(items); });
+  }
 
+  DG_FN void offer(const Warp& warp, const CorpusMatches& matches,
+                   const Candidates& candidates) const {
+    using namespace feature;
+    if (!matches.count) return;
+    const int deepest = matches.deepest, depth = deepest / 2;
     constexpr int kItemsAtOnce = kLanes / kTopSuccessors;
 #pragma unroll 1
-    for (int first = 0; first < popcount(items); first += kItemsAtOnce) {
+    for (int first = 0; first < matches.count; first += kItemsAtOnce) {
       const auto item_of = [&](int lane) { return matches.listed[first + lane / kTopSuccessors]; };
       const auto find = [&](int lane) {
         const uint32_t item = item_of(lane);
@@ -131,7 +133,7 @@ struct CorpusSource {
         const uint32_t count = word >> kTokenBits;
         return Offer{count ? static_cast<int32_t>(word & kTokenMask) : -1, count, item};
       };
-      uint32_t lanes = low_bits((popcount(items) - first) * kTopSuccessors);
+      uint32_t lanes = low_bits((matches.count - first) * kTopSuccessors);
       if constexpr (Warp::kIsSerial) {
         // A CPU would spend a turn on each empty rank.
         for (int lane = 0; lane < kLanes && lanes >> lane; lane += kTopSuccessors) {

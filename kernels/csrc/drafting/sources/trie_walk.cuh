@@ -23,10 +23,14 @@ struct alignas(8) Successors {
   int32_t first;  // In the trie's successors, or ~position in its text.
   int32_t count;
 
+  DG_FN const int32_t* address(const Trie& trie, int rank) const {
+    return first < 0 ? trie.text + ~first : trie.successors + first + rank;
+  }
+
   // As token | count << kTokenBits, or 0.
   DG_FN uint32_t at(const Trie& trie, int rank) const {
     if (rank >= count) return 0;
-    const uint32_t word = *(first < 0 ? trie.text + ~first : trie.successors + first + rank);
+    const uint32_t word = *address(trie, rank);
     return first >= 0 ? word : word <= kTokenMask ? word | 1u << kTokenBits : 0;
   }
 };
