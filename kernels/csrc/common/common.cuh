@@ -86,6 +86,8 @@ DG_FN T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+DG_FN int magnitude(int value) { return greater(value, -value); }
+
 template <class T>
 DG_FN T clamp(T value, T low, T high) {
   return lesser(greater(value, low), high);

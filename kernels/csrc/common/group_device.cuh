@@ -51,32 +51,50 @@ struct BlockOf {
   // Calls body(i, values[i]), for i < count. Loads are 16 bytes wide, and four are in flight.
   template <class Body>
   DG_FN void for_each_value(const int32_t* values, int count, Body body) const {
-    for_each_quads(values, count, body, [&](const int4* quads, int first, int live) {
+    const Quads quads(values, count);
+#pragma unroll 1
+    for (int first = thread_index(); first < quads.count; first += kQuadsATurn) {
+      int4 loaded[kInFlight];
+      quads.load(first, loaded);
 #pragma unroll
-      for (int k = 0; k < kInFlight; ++k) {
-        if (k >= live) break;
-        const int i = first + 4 * kThreads * k;
-        body(i, quads[k].x), body(i + 1, quads[k].y);
-        body(i + 2, quads[k].z), body(i + 3, quads[k].w);
+      for (int k = 0; k < kInFlight && first + k * kThreads < quads.count; ++k) {
+        const int i = quads.head + 4 * (first + k * kThreads);
+        body(i, loaded[k].x), body(i + 1, loaded[k].y);
+        body(i + 2, loaded[k].z), body(i + 3, loaded[k].w);
       }
-    });
+    }
+    for_each(quads.odd_values, [&](int i) { body(quads.odd_value(i), values[quads.odd_value(i)]); });
   }
 
-  // Calls body(i) where values[i] == value, for i < count.
+  // Calls body(i) where values[i] == value, for i < count, from the end backwards but for a few.
+  // A thread's values of i lie in one run of four, modulo 128, but for one.
   template <class Body>
   DG_FN void for_each_equal(const int32_t* values, int count, int32_t value, Body body) const {
-    const auto single = [&](int i, int32_t found) {
-      if (found == value) body(i);
-    };
-    for_each_quads(values, count, single, [&](const int4* quads, int first, int live) {
+    const Quads quads(values, count);
+    const int last_turn = (quads.count + kQuadsATurn - 1) / kQuadsATurn - 1;
+    // Turn -1 takes the odd values, so that the body's code is there only once.
+#pragma unroll 1
+    for (int turn = last_turn; turn >= -1; --turn) {
+      const int own = thread_index(), first = own + turn * kQuadsATurn;
+      const int start = turn < 0 ? quads.odd_value(own) : quads.head + 4 * first;
       uint32_t found = 0;
+      if (turn < 0) {
+        found = own < quads.odd_values && values[start] == value;
+      } else {
+        if (turn >= 2) prefetch(quads.data + (turn - 2) * kQuadsATurn + own * kInFlight);
+        int4 loaded[kInFlight];
+        quads.load(first, loaded);
 #pragma unroll
-      for (int k = 0; k < kInFlight; ++k) found |= equal_bits4(quads[k], value) << 4 * k;
-      for (found &= (1u << 4 * live) - 1; found; found &= found - 1) {
-        const int bit = lowest_bit(found);
-        body(first + bit / 4 * 4 * kThreads + bit % 4);
+        for (int k = 0; k < kInFlight; ++k) {
+          if (first + k * kThreads < quads.count) found |= equal_bits4(loaded[k], value) << 4 * k;
+        }
       }
-    });
+      while (found) {
+        const uint32_t bit = 31 - leading_zeros(found);
+        found ^= 1u << bit;
+        body(start + static_cast<int>(bit / 4 * 4 * kThreads + bit % 4));
+      }
+    }
   }
 
   // The calls below are barriers, and give every thread the result.
@@ -125,7 +143,7 @@ struct BlockOf {
   }
 
  private:
-  static constexpr int kInFlight = 4;
+  static constexpr int kInFlight = 4, kQuadsATurn = kInFlight * kThreads;
 
   template <int kCount, class Stage>
   static DG_FN void run_stage(int warp, Stage stage) {
@@ -138,29 +156,25 @@ struct BlockOf {
     if (warp >= kCount) run_stage<kCount>(warp - kCount, stage.first);
   }
 
-  // Gives the aligned middle to `several`, in quads that lie 4 * kThreads values apart, and the
-  // values at the two ends to `single`.
-  template <class Single, class Several>
-  DG_FN void for_each_quads(const int32_t* values, int count, Single single,
-                            Several several) const {
-    const int misaligned = static_cast<int>(-reinterpret_cast<uint64_t>(values) % 16 / 4);
-    const int head = lesser(misaligned, count), quad_count = (count - head) / 4;
-    const int4* wide = reinterpret_cast<const int4*>(values + head);
-#pragma unroll 1
-    for (int first = thread_index(); first < quad_count; first += kInFlight * kThreads) {
-      int4 quads[kInFlight];
-#pragma unroll
-      for (int k = 0; k < kInFlight; ++k) {
-        quads[k] = wide[lesser(first + k * kThreads, quad_count - 1)];
-      }
-      const int live = (quad_count - first + kThreads - 1) / kThreads;
-      several(quads, head + 4 * first, lesser(live, int{kInFlight}));
+  // An array as quads of 16 aligned bytes, and the odd values before and after them.
+  struct Quads {
+    int head, count, odd_values;
+    const int4* data;
+
+    DG_FN Quads(const int32_t* values, int size) {
+      head = lesser(static_cast<int>(-reinterpret_cast<uint64_t>(values) % 16 / 4), size);
+      count = (size - head) / 4, odd_values = size - 4 * count;
+      data = reinterpret_cast<const int4*>(values + head);
     }
-    for_each(count - 4 * quad_count, [&](int i) {
-      const int position = i < head ? i : i + 4 * quad_count;
-      single(position, values[position]);
-    });
-  }
+
+    DG_FN int odd_value(int i) const { return i < head ? i : i + 4 * count; }
+
+    // Quads that lie kThreads apart. Beyond the end, the last one stands in.
+    DG_FN void load(int first, int4* loaded) const {
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) loaded[k] = data[lesser(first + k * kThreads, count - 1)];
+    }
+  };
 
   template <class Value, class Combine>
   DG_FN uint64_t reduce(int count, Value value, Combine combine) const {

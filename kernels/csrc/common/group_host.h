@@ -44,14 +44,13 @@ struct HostBlock {
 
   template <class Body>
   void for_each_equal(const int32_t* values, int count, int32_t value, Body body) const {
-    int first = 0;
-    for (; first + 32 <= count; first += 32) {
+    for (; count > 0 && count % 32; --count) {
+      if (values[count - 1] == value) body(count - 1);
+    }
+    for (int first = count - 32; first >= 0; first -= 32) {
       const uint32_t bits =
           equal_bits16(values + first, value) | equal_bits16(values + first + 16, value) << 16;
       Warp{}.for_each_bit(bits, [&](int i) { body(first + i); });
-    }
-    for (; first < count; ++first) {
-      if (values[first] == value) body(first);
     }
   }
 

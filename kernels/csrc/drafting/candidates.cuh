@@ -125,6 +125,12 @@ struct Text {
     return back <= end ? tokens[end - back] : kBeforeStart;
   }
 
+  // False if the tail's last `length` tokens cannot stand before `end`, judged by the oldest alone.
+  // That spares a search most of its comparisons in text that repeats itself.
+  DG_FN bool may_match(int end, const int32_t* tail, int length) const {
+    return length <= lesser(end, kTail) && tokens[end - length] == tail[kTail - length];
+  }
+
   // Bit 31 - k is set where the k-th token before `end` equals the k-th from the tail's end. The
   // older half is compared only if all of the newer agrees. One thread does it all.
   DG_FN uint32_t agreement(int end, const int32_t* tail) const {

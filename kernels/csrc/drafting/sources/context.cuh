@@ -143,15 +143,7 @@ struct ContextSource {
     for_each_recent(block, [&](int32_t token, uint32_t unit) {
       block_add(&recent[counter(token) / 2], unit << counter(token) % 2 * 16);
     });
-    const Text context = text;
-    const int begin = near_begin();
-    block.for_each_equal(context.tokens, context.length - 1, tail[kTail - 1], [&](int last) {
-      const bool is_pair = last > 0 && context.tokens[last - 1] == tail[kTail - 2];
-      const int length = is_pair ? match_length(context.agreement(last + 1, tail)) : 1;
-      const uint32_t lead = Lead::pack(kOwnContext, last + 1, length);
-      block_max(&root_lead, lead);
-      if (last < begin) block_max(&anchors[last / 8 % kAnchors], lead);
-    });
+    find_anchors(block, tail);
   }
 
   // The commonest token of each hash stripe stands in for a top list.
@@ -298,6 +290,32 @@ struct ContextSource {
   }
 
  private:
+  // Finds the longest match of all, and that of each stripe of the text before the near window.
+  // Of equals, the latest wins.
+  template <class Block>
+  DG_FN void find_anchors(const Block& block, const int32_t* tail) {
+    const Text context = text;
+    const uint32_t begin = near_begin();
+    const auto stripe_of = [&](uint32_t last) { return last < begin ? last / 8 % kAnchors : kAnchors; };
+    // A thread of a GPU meets two neighbouring stripes at most, and remembers its best of each.
+    uint32_t even_best = 0, odd_best = 0;
+    block.for_each_equal(context.tokens, context.length - 1, tail[kTail - 1], [&](int last) {
+      const uint32_t stripe = stripe_of(last);
+      uint32_t* best = stripe < kAnchors ? &anchors[stripe] : &root_lead;
+      uint32_t known = Warp::kIsSerial ? *best : stripe % 2 ? odd_best : even_best;
+      const Lead rival = Lead::unpack(known);
+      if (!Warp::kIsSerial && stripe_of(rival.position - 1) != stripe) known = 0;
+      const int needed = rival.length + (last < rival.position);
+      if (known && !context.may_match(last + 1, tail, needed)) return;
+
+      const bool is_pair = context.may_match(last + 1, tail, 2);
+      const int length = is_pair ? match_length(context.agreement(last + 1, tail)) : 1;
+      known = greater(known, Lead::pack(kOwnContext, last + 1, length));
+      block_max(best, known), block_max(&root_lead, known);
+      odd_best = stripe % 2 ? known : odd_best, even_best = stripe % 2 ? even_best : known;
+    });
+  }
+
   // A one in the byte of each class that a match counts in.
   static DG_FN uint32_t classes_of(uint32_t agreement) {
     const int length = match_length(agreement);

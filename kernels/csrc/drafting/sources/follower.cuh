@@ -15,10 +15,27 @@ constexpr int kRejoinBefore = 2;  // Of the 32 places where a match is sought, b
 constexpr int kRejoinLength = 4;
 constexpr int kLongestEdit = 32;  // A context's cursor that is older than this is ignored.
 
+// Where a cursor might go. The greater word is the better move.
+struct Move {
+  uint32_t word;
+
+  static DG_FN Move pack(uint32_t merit, bool goes_on, int end) {
+    return {(merit * 2 + goes_on) << kPositionBits | end};
+  }
+  DG_FN int goes_on() const { return word >> kPositionBits & 1; }  // The last token agrees too.
+  DG_FN int end() const { return word & ((1 << kPositionBits) - 1); }
+
+  // The least merit that would make another move the better one.
+  DG_FN int merit_to_beat(bool other_goes_on, int other_end) const {
+    const uint32_t merit = word >> (kPositionBits + 1);
+    return merit + (pack(merit, other_goes_on, other_end).word <= word);
+  }
+};
+
 struct Follower {
   Text text;
   Cursor cursor;
-  uint32_t best_move;  // merit << 25 | whether the last token agrees too << 24 | position
+  uint32_t best_move;  // A Move, or 0.
 
   // `load`, `search` and `settle` run once a step, with a barrier after each. One thread loads.
   DG_FN void load(Text followed, Cursor stored) { text = followed, cursor = stored, best_move = 0; }
@@ -31,28 +48,32 @@ struct Follower {
     const Text followed = text;
     const Cursor from = cursor;
     const int searched = kind == kOwnContext ? length - 2 : followed.length;
-    const int least_merit = kind == kOwnContext ? 6 : 3;
+    const uint32_t least_merit = kind == kOwnContext ? 6 : 3;
+    uint32_t to_beat = Move::pack(least_merit, false, 0).word - 1;  // Each thread has its own.
     block.for_each_equal(followed.tokens, searched, earlier[kTail - 1], [&](int last) {
       const bool goes_on =
           last + 1 < followed.length && followed.tokens[last + 1] == earlier[kTail];
-      const bool is_pair = last > 0 && followed.tokens[last - 1] == earlier[kTail - 2];
-      if (!goes_on && !is_pair) return;
       const int end = last + 1 + goes_on;
+      if (end >= followed.length || !(goes_on || followed.may_match(end, earlier, 2))) return;
+
+      // A match's merit is twice its length, less a penalty for how far the cursor would move.
+      const int beyond = end - from.position;
+      const int out_of_step = magnitude(beyond - (length - 1 + goes_on - from.length));
+      const auto penalty = [&](int skipped) { return log_bucket(lesser(out_of_step, skipped), 8); };
+      const int least_penalty = penalty(greater(greater(beyond - kTail, -beyond), 0));
+      const int needed = (Move{to_beat}.merit_to_beat(goes_on, end) + least_penalty + 1) / 2;
+      if (!followed.may_match(end, earlier + goes_on, needed)) return;
+
       const int run = match_length(followed.agreement(end, earlier + goes_on));
-      const int out_of_step = end - from.position - (length - 1 + goes_on - from.length);
-      const int skipped = end - run - from.position;
-      const int distance = lesser(greater(out_of_step, -out_of_step), greater(skipped, -skipped));
-      const int merit = 2 * run - log_bucket(distance, 8);
-      if (merit >= least_merit && end < followed.length) {
-        block_max(&best_move, (merit * 2u + goes_on) << kPositionBits | end);
-      }
+      const int merit = greater(2 * run - penalty(magnitude(beyond - run)), 0);
+      const uint32_t move = Move::pack(merit, goes_on, end).word;
+      if (move > to_beat) block_max(&best_move, to_beat = move);
     });
   }
 
   // One warp moves the cursor, here and in `stored`.
   DG_FN void settle(const Warp& warp, const int32_t* earlier, int length, Cursor& stored) {
-    const int goes_on = best_move >> kPositionBits & 1;
-    const int end = best_move & ((1 << kPositionBits) - 1);
+    const int goes_on = Move{best_move}.goes_on(), end = Move{best_move}.end();
     const int run = best_move ? match_length(agreement(warp, end, earlier + goes_on)) : 0;
     warp.once([&] {
       if (best_move) cursor = {end, length - 1 + goes_on, run, 0};
