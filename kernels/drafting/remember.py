@@ -16,7 +16,7 @@ _FILE = "drafting/remember.cu"
 
 def sharing_blocks(device: torch.device) -> int:
     """How many blocks share the history's sets, and likewise the weights. A power of two."""
-    return 32 if device.type == "cuda" else 1
+    return 64 if device.type == "cuda" else 1
 
 
 def intake_blocks(device: torch.device) -> int:

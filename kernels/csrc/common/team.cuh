@@ -22,6 +22,8 @@ struct LoneThread {
 
   // The value of one member.
   DG_FN uint32_t take(uint32_t value, int) const { return value; }
+
+  DG_FN uint32_t sum(uint32_t value) const { return value; }
 };
 
 }  // namespace dg

@@ -95,11 +95,12 @@ struct PerLane {
 
 // common/team.cuh documents each call.
 struct LaneTeam {
+  int lane;   // In the warp.
   int lanes;  // A power of two.
   bool is_spare;
 
   DG_FN int size() const { return lanes; }
-  DG_FN int member() const { return thread_index() & (lanes - 1); }
+  DG_FN int member() const { return lane & (lanes - 1); }
   DG_FN bool writes() const { return !is_spare && member() == 0; }
   DG_FN bool any_team(bool has_work) const { return __ballot_sync(kAllLanes, has_work); }
 
@@ -112,15 +113,21 @@ struct LaneTeam {
     return __shfl_sync(kAllLanes, value, first_lane() + from);
   }
 
+  DG_FN uint32_t sum(uint32_t value) const {
+    for (int gap = 1; gap < lanes; gap *= 2) value += __shfl_xor_sync(kAllLanes, value, gap);
+    return value;
+  }
+
  private:
-  DG_FN int first_lane() const { return thread_index() % kLanes & -lanes; }
+  DG_FN int first_lane() const { return lane & -lanes; }
 };
 
 // Code outside a callback runs in all 32 lanes. Only `sync` and `number` order memory accesses.
 struct Warp {
   static constexpr bool kIsSerial = false;
+  uint32_t own_lane = thread_index() % kLanes;
 
-  DG_FN int lane() const { return thread_index() % kLanes; }
+  DG_FN int lane() const { return own_lane; }
   DG_FN void sync() const { __syncwarp(); }
 
   template <class Body>
@@ -172,7 +179,7 @@ struct Warp {
   template <class Body>
   DG_FN void for_each_team(int count, Body body) const {
     const int halvings = 32 - leading_zeros(count - 1), i = (lane() << halvings) / kLanes;
-    body(LaneTeam{kLanes >> halvings, i >= count}, lesser(i, count - 1));
+    body(LaneTeam{lane(), kLanes >> halvings, i >= count}, lesser(i, count - 1));
   }
 
   // Calls body(i) for each set bit i.

@@ -103,8 +103,11 @@ struct Candidates {
     warp.number(numbering, bits, checked, use);
   }
 
-  DG_FN void vote(int candidate, int row) const {
-    votes[block_add(&vote_count, 1)] = Vote::pack(candidate, row);
+  // Several rows at once cost hardly more than one.
+  template <class... Rows>
+  DG_FN void vote(int candidate, Rows... rows) const {
+    Vote* next = votes + block_add(&vote_count, static_cast<int32_t>(sizeof...(rows)));
+    ((*next++ = Vote::pack(candidate, rows)), ...);
   }
 
   DG_FN void credit(int candidate, Credit credit) const {

@@ -172,7 +172,7 @@ struct alignas(32) Predictor {
     vote_on_setting(warp, state, survey, place);
     warp.sync();
     const int found = gathering.numbering.count;
-    warp.for_each(found, [&](int i) { tokens[i] = gathering.numbering.tokens[i]; });
+    warp.for_each<kCandidates>(found, [&](int i) { tokens[i] = gathering.numbering.tokens[i]; });
     warp.sync();
     sum_rows(warp, state.weights, found);
 
@@ -187,7 +187,7 @@ struct alignas(32) Predictor {
         odds[i] = place.hint.allows(tokens[i]) ? odds_of(score_of(hidden(i)) + head_start) : 0;
       });
     }
-    const uint32_t total = warp.sum(found, [&](int i) { return odds[i]; });
+    const uint32_t total = warp.sum<kCandidates>(found, [&](int i) { return odds[i]; });
     warp.once(
         [&] { count = found, to_prob = 1.0f / static_cast<float>(total + (1u << kOddsBits)); });
     warp.sync();
@@ -262,21 +262,16 @@ struct alignas(32) Predictor {
       vote_for_all(recent_row);
     } else {
       warp.for_each(candidates.count(), [&](int i) {
-        candidates.vote(i, recent_row(i));
-        if (!salt) return;
-        const Credit credit = {credits[i]};
-        candidates.vote(i, own_row(i));
-        candidates.vote(i, offered_row(i, credit));
+        if (!salt) return candidates.vote(i, recent_row(i));
+        candidates.vote(i, recent_row(i), own_row(i), offered_row(i, {credits[i]}));
       });
     }
     warp.once([&] {
       const int grammar = place.hint.forced >= 0 ? 2 : place.hint.mask != nullptr;
-      candidates.vote(kPosition, kSetting + grammar * kDepths + log_bucket(place.depth, kDepths));
-      candidates.vote(kPosition, kHistoryDepth + history_depth);
-      candidates.vote(kPosition,
-                      kProgress + log_bucket(greater(length - own.prompt_length, 0), kAges));
-      candidates.vote(kPosition, kLastCount + own.recent_bucket(tail[kTail - 1]));
-      candidates.vote(kPosition, kPace + survey.pace);
+      candidates.vote(kPosition, kSetting + grammar * kDepths + log_bucket(place.depth, kDepths),
+                      kHistoryDepth + history_depth,
+                      kProgress + log_bucket(greater(length - own.prompt_length, 0), kAges),
+                      kLastCount + own.recent_bucket(tail[kTail - 1]), kPace + survey.pace);
       if (salt) candidates.vote(kPosition, token_row(tail[kTail - 1], kLastToken, salt));
     });
   }

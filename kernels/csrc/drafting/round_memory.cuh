@@ -52,6 +52,7 @@ struct Rounds {
   uint64_t contenders[kContenders];
   uint16_t sources[kContenders];  // A node of the last tree, or 64 * (1 + predictor) + candidate.
   uint32_t bins[kBins];
+  float task_probs[kTasksARound];
   Bid bids[kMaxNodes];
   int8_t path_nodes[kTasksARound];
   int32_t path_count;

@@ -293,10 +293,9 @@ struct Growth {
 
   // Calls body(candidate, probability) for the children that predictor i found.
   template <class Body>
-  DG_FN void for_each_child(const Warp& warp, int i, Body body) const {
+  DG_FN void for_each_child(const Warp& warp, int i, float parent, Body body) const {
     const Predictor& predictor = shared.predictors[i];
-    if (!predictor.count) return;
-    const float parent = prob_of(first_task() + i), least = floor();
+    const float least = floor();
     warp.for_each(predictor.count, [&](int candidate) {
       const float prob = child_prob(parent, chance_of(predictor, candidate));
       if (prob > least) body(candidate, prob);
@@ -305,7 +304,10 @@ struct Growth {
 
   DG_FN void count_children(const Warp& warp, int i) const {
     if (!i) warp.once([&] { shared.contender_count = size; });
-    for_each_child(warp, i, [&](int, float prob) { block_add(&shared.bins[bin_of(prob)], 1u); });
+    if (!shared.predictors[i].count) return;
+    const float parent = prob_of(first_task() + i);
+    warp.once([&] { shared.task_probs[i] = parent; });
+    for_each_child(warp, i, parent, [&](int, float prob) { block_add(&shared.bins[bin_of(prob)], 1u); });
   }
 
   // Ends with a barrier.
@@ -315,8 +317,9 @@ struct Growth {
     });
     block.for_each_warp(kTasksARound, [&](const Warp& warp, int i) {
       const Predictor& predictor = shared.predictors[i];
-      const int last = predictor.count ? last_bin(warp) : 0;
-      for_each_child(warp, i, [&](int candidate, float prob) {
+      if (!predictor.count) return;
+      const int last = last_bin(warp);
+      for_each_child(warp, i, shared.task_probs[i], [&](int candidate, float prob) {
         if (bin_of(prob) > last) return;
         const int place = block_add(&shared.contender_count, 1);
         int origin = Credit{predictor.credits[candidate]}.origin();
@@ -331,13 +334,22 @@ struct Growth {
 
     const int count = shared.contender_count;
     Node* next = shared.trees[(round + 1) % 2];
-    block.for_each(count, [&](int i) {
-      const uint64_t own = shared.contenders[i];
-      int64_t ahead = i > 0;  // The root stays first, even beside a child that is certain.
-      for (int other = 1; other < count; ++other) ahead += i > 0 && shared.contenders[other] > own;
-      if (ahead >= limit) return;
-      const int source = shared.sources[i];
-      next[ahead] = source < kMaxNodes ? tree()[source] : child_node({own}, source - kCandidates);
+    constexpr int kAWarp = 8;
+    block.for_each_warp((count + kAWarp - 1) / kAWarp, [&](const Warp& warp, int part) {
+      warp.for_each_team(kAWarp, [&](const auto& team, int place) {
+        const int i = part * kAWarp + place;
+        if (Warp::kIsSerial && i >= count) return;
+        const uint64_t own = shared.contenders[lesser(i, count - 1)];
+        int64_t better = 0;
+        for (int other = 1 + team.member(); other < count; other += team.size()) {
+          better += shared.contenders[other] > own;
+        }
+        // The root stays first, even beside a child that is certain.
+        const int rank = (i > 0) * (1 + team.sum(better));
+        if (!team.writes() || i >= count || rank >= limit) return;
+        const int source = shared.sources[i];
+        next[rank] = source < kMaxNodes ? tree()[source] : child_node({own}, source - kCandidates);
+      });
     });
     block.sync();
     size = lesser(count, limit);

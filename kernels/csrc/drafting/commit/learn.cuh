@@ -81,7 +81,9 @@ DG_FN void learn_example(const Warp& warp, const Example& example, int32_t truth
     for (int i = 0; i < kept_count; ++i) prefetch(backlog.gradients[kept[i].row()]);
     for (int i = 0; i < kept_count; ++i) add_gradient(kept[i]);
   } else {
-    warp.for_each(example.vote_count, [&](int i) { add_gradient({example.votes[i]}); });
+    warp.for_each_gathered(
+        example.vote_count, example.votes, [](int i) { return i; },
+        [&](int, uint32_t vote) { add_gradient({vote}); });
   }
 }
 

@@ -80,7 +80,7 @@ struct HeldSet {
   }
 
   DG_FN void store(const Warp& warp, HistorySet& set) const {
-    warp.for_each(kWays, [&](int way) { set.tags[way] = tags[way], set.words[way] = words[way]; });
+    warp.for_each<kWays>(kWays, [&](int way) { set.tags[way] = tags[way], set.words[way] = words[way]; });
   }
 
   // Counts one more `token` after the tag's context, and moves it to the front.
@@ -95,7 +95,7 @@ struct HeldSet {
                                                    : kMaxCount + 1 - count;
       return rank * kWays + way;
     });
-    const uint32_t choice = warp.max(kWays, [&](int way) { return ranks[way]; });
+    const uint32_t choice = warp.max<kWays>(kWays, [&](int way) { return ranks[way]; });
     const int freed = choice % kWays;
     const uint32_t known = choice / kWays >= kHolds ? choice / kWays - kHolds : 0;
 
@@ -151,7 +151,7 @@ DG_FN void remember_tokens(const Block& block, const HistoryTable& table,
         for (; words; words &= words - 1) {
           const int word = first + lowest_bit(words);
           for (uint32_t bits = owned[word]; bits; bits &= bits - 1) {
-            const int update = 32 * word + lowest_bit(bits);
+            const uint32_t update = 32 * word + lowest_bit(bits);
             const HistoryKey key = shared.keys[update];
             if (key.set != held_set) {
               if (held_set != ~0u) held.store(warp, table.sets[held_set]);
@@ -163,7 +163,7 @@ DG_FN void remember_tokens(const Block& block, const HistoryTable& table,
       }
       if (held_set != ~0u) held.store(warp, table.sets[held_set]);
       warp.sync();
-      warp.for_each(kUpdateWords, [&](int word) { owned[word] = 0; });
+      warp.for_each<kUpdateWords>(kUpdateWords, [&](int word) { owned[word] = 0; });
     });
     block.sync();
   };

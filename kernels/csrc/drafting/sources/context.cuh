@@ -258,8 +258,8 @@ struct ContextSource {
     using namespace feature;
     const Tallies& tallies = candidates.tallies;
     const int count = candidates.count(), end = text.length + depth;
-    const uint32_t totals = warp.sum(count, [&](int i) { return tallies.occurrences[i]; });
-    const Occurrence best = {warp.max(count, [&](int i) { return tallies.best_occurrence[i]; })};
+    const uint32_t totals = warp.sum<kCandidates>(count, [&](int i) { return tallies.occurrences[i]; });
+    const Occurrence best = {warp.max<kCandidates>(count, [&](int i) { return tallies.best_occurrence[i]; })};
     float scales[kClasses];
 #pragma unroll
     for (int kind = 0; kind < kClasses; ++kind) scales[kind] = inverse(totals >> 8 * kind & 255);
@@ -268,11 +268,11 @@ struct ContextSource {
       const Occurrence own = {tallies.best_occurrence[i]};
       const int standing = (own.length() < best.length()) + (own.word < best.word);
       const int beyond = log_bucket(greater(own.agreeing() - own.length(), 0), kCounts);
-      candidates.vote(
-          i, kMatch + (length_bucket(own.length()) * kStandings + standing) * kCounts + beyond);
       const int reach = (own.length() >= 2) + (own.length() >= 4), next = end - own.distance();
-      candidates.vote(i, kDistance + (reach * 2 + (next < prompt_length)) * kDistances +
-                             log_bucket(own.distance(), kDistances));
+      candidates.vote(
+          i, kMatch + (length_bucket(own.length()) * kStandings + standing) * kCounts + beyond,
+          kDistance + (reach * 2 + (next < prompt_length)) * kDistances +
+              log_bucket(own.distance(), kDistances));
 #pragma unroll
       for (int kind = 0; kind < kClasses; ++kind) {
         const uint32_t times = tallies.occurrences[i] >> 8 * kind & 255;

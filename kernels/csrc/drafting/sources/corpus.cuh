@@ -162,8 +162,8 @@ struct CorpusSource {
       }
     });
     warp.once([&] {
-      candidates.vote(kPosition, kCorpusShape + deepest * kSizes + size_bucket(totals[0]));
-      candidates.vote(kPosition, kCorpusHitRate + lesser<int>(best_hit_rate / 32, kHitRates - 1));
+      candidates.vote(kPosition, kCorpusShape + deepest * kSizes + size_bucket(totals[0]),
+                      kCorpusHitRate + lesser<int>(best_hit_rate / 32, kHitRates - 1));
     });
   }
 

@@ -84,7 +84,7 @@ struct HistorySource {
   // The level's commonest token, and of those the latest.
   DG_FN int32_t commonest(const Warp& warp, const HistoryTable& table, int level) const {
     const uint32_t* words = table.sets[keys[level].set].words;
-    const uint32_t best = warp.max(kWays, [&](int way) {
+    const uint32_t best = warp.max<kWays>(kWays, [&](int way) {
       return (ways[level] >> way & 1) * ((words[way] >> kTokenBits) * kWays + kWays - 1 - way);
     });
     return words[kWays - 1 - best % kWays] & kTokenMask;
@@ -98,11 +98,11 @@ struct HistorySource {
     const int top = matched - 1 - first_hit;
     if (top < lowest) return;
     const uint32_t found = ways[top] | (top > lowest ? ways[top - 1] << kWays : 0);
-    const auto word_of = [&](int i) {
+    const auto word_of = [&](uint32_t i) {
       return table.sets[keys[top - i / kWays].set].words[i % kWays];
     };
     const uint32_t totals =
-        warp.sum_over(found, [&](int i) { return word_of(i) >> kTokenBits << i / kWays * 16; });
+        warp.sum_over(found, [&](uint32_t i) { return word_of(i) >> kTokenBits << i / kWays * 16; });
     const float scales[2] = {inverse(totals & 0xffff), inverse(totals >> 16)};
     const auto find = [&](int i) {
       return Offer{static_cast<int32_t>(word_of(i) & kTokenMask), word_of(i) >> kTokenBits,
@@ -115,7 +115,7 @@ struct HistorySource {
                                      share_bucket(offer.first, lower ? scales[1] : scales[0]));
       candidates.credit(candidate, Credit::pack(kFromHistory, history_order(level)));
     });
-    warp.for_each(top > lowest ? 2 : 1, [&](int lower) {
+    warp.for_each<2>(top > lowest ? 2 : 1, [&](int lower) {
       const int level = top - lower, is_deepest = first_hit + lower == 0;
       const int shape = log_bucket(popcount(ways[level]), kCounts) * kSizes +
                         size_bucket(totals >> 16 * lower & 0xffff);
