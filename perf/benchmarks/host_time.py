@@ -1,9 +1,10 @@
-"""The host's time in each call of a step on CUDA, beside an earlier commit's. Needs no GPU.
+"""The host's time in each call of a step, beside an earlier version's. Needs no GPU.
 
-python -m perf.benchmarks.host_time [--against COMMIT] [--calls sampling drafting hints] [--out F]
+python -m perf.benchmarks.host_time [--against COMMIT_OR_CHECKOUT] [--calls GROUP ...] [--out F]
 
-Each side runs in a process of its own on perf/gpu/idle_gpu.py, and the two take turns. Times are
-CPU times, of all threads. They leave out the driver's own few microseconds for a launch.
+Each side runs in a process of its own, and the two take turns. Times are CPU times, of all threads.
+The group `cpu-step` runs whole steps on the CPU back end. The others are CUDA calls, on
+perf/gpu/idle_gpu.py, and leave out the driver's own few microseconds for a launch.
 """
 
 from __future__ import annotations
@@ -11,58 +12,65 @@ from __future__ import annotations
 import argparse
 import statistics
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from perf.benchmarks.sides import ROOT, Sides, open_sides, take_turns, unpack_commit
+import numpy as np
+
+from perf.benchmarks.sides import Sides, add_against, find_checkouts, open_sides, take_turns
 from perf.gpu.idle_gpu import build_driver
 from perf.timer import write_results
 
-RELEASE = "ebad4ee"
-GROUPS = ("sampling", "drafting", "hints")
-TARGETS = {"sample": 0.25, "verify": 0.25, "propose + commit": 0.5, "hints": 0.5}
-"""The most that a call may take, as a share of the release's time."""
+DEVICES = {"sampling": "cuda", "drafting": "cuda", "hints": "cuda", "cpu-step": "cpu"}
+"""The groups of calls, and the back end of each."""
 
 
-def compare(sides: Sides, group: str, rounds: int) -> dict[str, dict[str, float]]:
+def compare(sides: Sides, group: str, rounds: int) -> dict[str, dict[str, Any]]:
     """A side answers with each call's mean seconds and launches."""
     taken = take_turns(sides, group, rounds)
-    results = {}
+    results: dict[str, dict[str, Any]] = {}
     for call in taken["now"][0]:
-        row = results[call] = {}
+        row, seconds = results.setdefault(call, {}), {}
         for name, answers in taken.items():
-            seconds, launches = zip(*(answer[call] for answer in answers), strict=True)
-            row[f"{name}_us"] = round(1e6 * statistics.median(seconds), 1)
+            seconds[name], launches = zip(*(answer[call] for answer in answers), strict=True)
+            row[f"{name}_us"] = round(1e6 * statistics.median(seconds[name]), 1)
             row[f"{name}_launches"] = round(statistics.mean(launches), 1)
-        row["ratio"] = round(row["now_us"] / row["before_us"], 3)
+        if "before" in sides:
+            # Round by round, since the two sides of a round share its work and much of its noise.
+            ratios = np.divide(seconds["now"], seconds["before"])
+            low, row["ratio"], high = np.percentile(ratios, (25, 50, 75)).round(3).tolist()
+            row["ratio_quartiles"] = [low, high]
     return results
 
 
-def main() -> None:
+def time_groups(
+    groups: Sequence[str], against: str | None, rounds: int
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    program = ["-X", "faulthandler", "-m", "perf.benchmarks.host_time_calls"]
+    with tempfile.TemporaryDirectory() as folder:
+        checkouts = find_checkouts(against, Path(folder))
+        for device in dict.fromkeys(DEVICES[group] for group in groups):
+            # Threads that spin while they wait would count as CPU time.
+            alone = {"OMP_NUM_THREADS": "1"}
+            environment = build_driver(Path(folder)) if device == "cuda" else alone
+            with open_sides(checkouts, [*program, device], **environment) as sides:
+                for group in groups:
+                    if DEVICES[group] == device:
+                        yield from compare(sides, group, rounds).items()
+
+
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--against", default=RELEASE, help="a commit; by default the release")
-    parser.add_argument("--calls", nargs="+", choices=GROUPS, default=GROUPS)
+    add_against(parser)
+    parser.add_argument("--calls", nargs="+", choices=DEVICES, default=list(DEVICES))
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--out", type=Path)
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     results = {}
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        environment = build_driver(folder)
-        checkouts = {"before": unpack_commit(options.against, folder / "before"), "now": ROOT}
-        program = ["-X", "faulthandler", "-m", "perf.benchmarks.host_time_calls"]
-        sides = stack.enter_context(open_sides(checkouts, program, **environment))
-        for group in options.calls:
-            results |= compare(sides, group, max(1, options.rounds))
-    print(
-        f"{'us a call':34}{options.against[:9]:>10}{'now':>10}{'ratio':>8}{'target':>8}  launches"
-    )
-    for call, row in results.items():
-        target = TARGETS.get(call, "") if options.against == RELEASE else ""
-        print(
-            f"{call:34}{row['before_us']:10.1f}{row['now_us']:10.1f}{row['ratio']:8.2f}{target:>8}"
-            f"  {row['before_launches']:g} -> {row['now_launches']:g}"
-        )
+    for call, row in time_groups(options.calls, options.against, max(1, options.rounds)):
+        results[call] = row
+        print(f"{call:36}", *(f"{key} {value!s:<8}" for key, value in row.items()), flush=True)
     if options.out:
         write_results(options.out, {"against": options.against, "calls": results})
 

@@ -11,6 +11,7 @@ import os
 import random
 import sys
 import time
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,11 @@ from perf.gpu.idle_gpu import DEVICE
 VOCAB, NODES, BATCH = 128_256, 16, 32
 STEPS = 96
 CONSTRAINED, CONSTRAINED_STEPS = 64, 6
+CPU_STEPS = 16
+# A small vocabulary, or `verify` would hide the drafter.
+CPU_LOOP = Namespace(
+    vocab_size=32_000, batch=BATCH, nodes=NODES, context=8192, corpus_tokens=1_000_000
+)
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = [
     *("name", "city", "price", "date", "user", "order", "item", "color", "status", "count"),
@@ -104,6 +110,26 @@ def drafting(dg: Any, clock: Clock) -> Iterator[None]:
                     drafter.propose(step[0], budget=budget)
                     drafter.commit(*step)
         yield
+
+
+def cpu_step(clock: Clock) -> Iterator[None]:
+    """Whole steps around a toy model, whose own time is left out."""
+    from perf.gpu.decode_loop import PARAMS, busy_loop
+
+    loop = busy_loop(CPU_LOOP, "cpu", CPU_STEPS)
+    while True:
+        for _ in range(CPU_STEPS):
+            with clock.times("CPU step"), clock.times("CPU propose"):
+                tree = loop.drafter.propose(loop.slots)
+            logits = loop.forward(tree)
+            with clock.times("CPU step", repeats=0):
+                with clock.times("CPU verify"):
+                    out = loop.sampler.verify(loop.slots, tree, logits)
+                with clock.times("CPU commit"):
+                    loop.drafter.commit(loop.slots, out.tokens, out.counts)
+        yield
+        for slot, prompt in enumerate(loop.texts(BATCH, CPU_LOOP.context)):
+            loop.admit(slot, prompt, PARAMS)
 
 
 def random_schema(rng: random.Random, depth: int = 0) -> dict[str, Any]:
@@ -214,11 +240,15 @@ def run_the_feed_on_the_host(clock: Clock) -> None:
 
 
 def main() -> None:
-    clock = Clock(idle_gpu.install())
-    import draftgram as dg
+    if sys.argv[1] == "cpu":
+        clock = Clock(lambda: 0)
+        groups = {"cpu-step": cpu_step(clock)}
+    else:
+        clock = Clock(idle_gpu.install())
+        import draftgram as dg
 
-    run_the_feed_on_the_host(clock)
-    groups = {group.__name__: group(dg, clock) for group in (sampling, drafting, hints)}
+        run_the_feed_on_the_host(clock)
+        groups = {group.__name__: group(dg, clock) for group in (sampling, drafting, hints)}
     for line in sys.stdin:
         next(groups[line.strip()])
         print(json.dumps(clock.take_means()), flush=True)

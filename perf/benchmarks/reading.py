@@ -16,7 +16,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from perf.benchmarks.sides import ROOT, Sides, open_sides, take_turns, unpack_commit
+from perf.benchmarks.sides import Sides, add_against, find_checkouts, open_sides, take_turns
 from perf.timer import write_results
 
 LAYOUTS = {
@@ -83,7 +83,7 @@ def compare(sides: Sides, path: Path, rounds: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--against", help="a commit or a checkout; without it, one side is timed")
+    add_against(parser)
     parser.add_argument("--records", type=int, default=10_000)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--out", type=Path)
@@ -91,11 +91,7 @@ def main() -> None:
     results = {}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        checkouts = {"now": ROOT}
-        if options.against and Path(options.against, "src", "draftgram").is_dir():
-            checkouts["before"] = Path(options.against)
-        elif options.against:
-            checkouts["before"] = unpack_commit(options.against, folder / "before")
+        checkouts = find_checkouts(options.against, folder)
         sides = stack.enter_context(open_sides(checkouts, ["-c", SIDE]))
         for name, path in write_files(folder, options.records).items():
             row = results[name] = compare(sides, path, max(1, options.rounds))

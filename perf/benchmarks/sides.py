@@ -5,6 +5,7 @@ The program reads a request from each line, and answers with a line of JSON.
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import subprocess
@@ -19,13 +20,27 @@ ROOT = Path(__file__).resolve().parents[2]
 Sides: TypeAlias = "dict[str, subprocess.Popen[str]]"
 
 
-def unpack_commit(commit: str, folder: Path) -> Path:
-    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=False)
+def add_against(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--against", help="a commit or a checkout; without it, one side is timed")
+
+
+def find_checkouts(against: str | None, folder: Path) -> dict[str, Path]:
+    """This checkout as "now", and any other as "before". A commit is unpacked in `folder`."""
+    if not against:
+        return {"now": ROOT}
+    if Path(against, "src", "draftgram").is_dir():
+        return {"before": Path(against), "now": ROOT}
+    command = ["git", "archive", against]
+    archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=False)
     if archive.returncode:
-        sys.exit(f"cannot read commit {commit}: {archive.stderr.decode().strip()}")
-    folder.mkdir()
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder
+        sys.exit(
+            f"--against: {against} is neither a checkout nor a commit of this clone. A shallow "
+            f"clone needs `git fetch --unshallow`.\n{archive.stderr.decode().strip()}"
+        )
+    before = folder / "before"
+    before.mkdir()
+    subprocess.run(["tar", "-x", "-C", before], input=archive.stdout, check=True)
+    return {"before": before, "now": ROOT}
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import torch
 
 import draftgram as dg
 
+PARAMS = dg.SamplingParams(top_k=50, top_p=0.9)
 _MODEL_STATES = 251
 
 
@@ -96,7 +97,7 @@ def busy_loop(options: argparse.Namespace, device: str, steps: int, **more: Any)
     if documents := options.corpus_tokens // 1000:
         loop.drafter.corpora.add("corpus", loop.texts(documents, 1000))
     for slot, prompt in enumerate(loop.texts(options.batch, options.context)):
-        loop.admit(slot, prompt, dg.SamplingParams(top_k=50, top_p=0.9))
+        loop.admit(slot, prompt, PARAMS)
     return loop
 
 
