@@ -4,8 +4,8 @@
 TRACES ?=
 RESULTS ?= perf/results
 PEERS := build/peers
-BENCHMARKS := drafting sampling end_to_end index_build corpus_changes grammar_masks recycling \
-	assisted estimate host_time fleet grammar_compile reading \
+BENCHMARKS := drafting sampling bitmask end_to_end index_build corpus_changes grammar_masks \
+	recycling assisted estimate host_time fleet grammar_compile reading \
 	$(if $(TRACES),tokens_per_step acceptance verify_rows engine_hints)
 
 # $(call trace,NAME,OPTION): the option and that file of the folder, where it has one.

@@ -73,7 +73,8 @@ def drafting(results: Results) -> Figures:
         yield "graph", _bar_figure([(medians, "Microseconds per step in a CUDA graph", "{:.0f}")])
 
 
-def sampling(results: Sequence[Results]) -> Figures:
+def kernels(report: Results, benchmark: str) -> Figures:
+    results = report["cases"]
     figure = Figure((11, 1.5 + 0.26 * len(results)), layout="constrained")
     axes = figure.subplots()
     colours = _colours([name for result in results for name in result["times"]])
@@ -94,7 +95,7 @@ def sampling(results: Sequence[Results]) -> Figures:
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.grid(color="0.9")
     _finish(axes, "Microseconds a call (lower is better)")
-    yield "sampling", figure
+    yield benchmark, figure
 
 
 def end_to_end(results: Results) -> Figures:
@@ -172,7 +173,8 @@ def main(arguments: list[str] | None = None) -> None:
     timed = reports.get("drafting", {}).get("results")
     drawers = {
         "tokens_per_step": partial(headline, timed=timed),
-        **{draw.__name__: draw for draw in (drafting, sampling, end_to_end)},
+        **{draw.__name__: draw for draw in (drafting, end_to_end)},
+        **{name: partial(kernels, benchmark=name) for name in ("sampling", "bitmask")},
     }
     if not drawers.keys() & reports.keys():
         parser.error(f"{folder} holds no results to plot")

@@ -69,7 +69,10 @@ def write_results(path: Path, results: Any, packages: Sequence[str] = ()) -> Non
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     report = {"hardware": hardware, "versions": versions, "results": results}
-    path.write_text(json.dumps(report, indent=1) + "\n")
+    # A benchmark that is stopped here keeps what it wrote before.
+    draft = path.with_name(f"{path.name}.part")
+    draft.write_text(json.dumps(report, indent=1) + "\n")
+    draft.replace(path)
 
 
 def _cpu_name() -> str:

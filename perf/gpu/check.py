@@ -66,10 +66,10 @@ def plan(folder: Path, rehearse: bool, suite: Sequence[str]) -> list[Part]:
         clean = _CLEAN_REPORTS[tool]
         return Part(tool, seconds, command, None, uncached, clean, skip, clean_report=clean)
 
-    def benchmark(name: str, seconds: int, extension: str = "") -> Part:
+    def benchmark(name: str, seconds: int, *options: str, extension: str = "") -> Part:
         out = folder / f"{name}.json"
         command = [sys.executable, "-m", f"perf.benchmarks.{name}", "--device", device, "--quick"]
-        command += ["--out", str(out)]
+        command += [*options, "--out", str(out)]
         return Part(name, seconds, command, out, environment, extension=extension)
 
     workers = min(8, len(os.sched_getaffinity(0)) // 2)
@@ -77,12 +77,14 @@ def plan(folder: Path, rehearse: bool, suite: Sequence[str]) -> list[Part]:
     return [
         # The first part also pays for the builds.
         tests("agreement", 90, "tests/gpu/test_agreement.py"),
-        tests("graph", 30, "tests/gpu/test_graph.py"),
-        tests("step-rules", 30, "tests/gpu/test_step_rules.py"),
+        benchmark("drafting", 55, "--parts", "graph"),
+        benchmark("sampling", 55),
+        tests("graph", 25, "tests/gpu/test_graph.py"),
+        tests("step-rules", 25, "tests/gpu/test_step_rules.py"),
         tests("generation", 40, "tests/gpu/test_generation.py"),
-        tests("suite", 90, *suite, "--ignore=tests/gpu", *parallel),
-        benchmark("sampling", 50, "" if rehearse else _XGRAMMAR_KERNEL),
-        benchmark("drafting", 50),
+        tests("suite", 65, *suite, "--ignore=tests/gpu", *parallel),
+        # Late, since its peer takes long to build.
+        benchmark("bitmask", 25, extension="" if rehearse else _XGRAMMAR_KERNEL),
         sanitizer("memcheck", 40),
         sanitizer("racecheck", 40),
     ]

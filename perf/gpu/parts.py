@@ -110,7 +110,9 @@ def _run_and_judge(part: Part, seconds: float, log: Path) -> Outcome:
         outcome = Outcome("failed", f"wrote no {part.output.name}; see {log}")
     else:
         outcome = Outcome("passed", part.note or str(part.output or log))
-        outcome.results = json.loads(part.output.read_text()) if wrote else None
+    # A benchmark writes its figures as they come, so one that did not end has some too.
+    if wrote and part.output.suffix == ".json":
+        outcome.results = json.loads(part.output.read_text())
     outcome.seconds = round(time.monotonic() - started, 1)
     return outcome
 

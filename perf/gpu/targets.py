@@ -33,16 +33,16 @@ def drafting_us(results: Any, batch: int) -> list[float]:
 def verify_us(results: Any, batch: int) -> list[float]:
     return [
         case["times"]["draftgram"]["mean_us"]
-        for case in results
+        for case in results["cases"]
         if case["kernel"] == "verify" and (case["batch"], case["options"]) == (batch, "top-k+top-p")
     ]
 
 
 def bitmask_ratios(results: Any, peer: str) -> list[float]:
     return [
-        case["times"]["draftgram"]["mean_us"] / case["times"][peer]["mean_us"]
-        for case in results
-        if case["kernel"] == "bitmask" and peer in case["times"]
+        case["times"]["draftgram"]["p50_us"] / case["times"][peer]["p50_us"]
+        for case in results["cases"]
+        if peer in case["times"]
     ]
 
 
@@ -54,7 +54,7 @@ TARGETS = [
     Target("verify, batch 32, us", 150, "sampling", partial(verify_us, batch=32)),
     # Level, within the noise of kernels that take a few microseconds.
     Target(
-        "apply_bitmask / xgrammar's", 1.1, "sampling", partial(bitmask_ratios, peer="xgrammar-cuda")
+        "apply_bitmask / xgrammar's", 1.1, "bitmask", partial(bitmask_ratios, peer="xgrammar-cuda")
     ),
 ]
 

@@ -48,6 +48,9 @@ class Draftgram(DeviceContender):
     def launch_commit(self) -> None:
         self.drafter.commit(self.slots, self.tokens, self.counts)
 
+    def launch_recycle(self, guesses: torch.Tensor, probs: torch.Tensor) -> None:
+        self.drafter.recycle(self._tree, guesses, probs)
+
     def finish(self, slot: int) -> None:
         self.timed("finish", lambda: self.drafter.finish_request(slot))
 

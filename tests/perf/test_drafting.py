@@ -6,9 +6,13 @@ import torch
 
 from draftgram.replay.run import advance
 from draftgram.replay.trace import Conversation, Request
+from perf.benchmarks.drafting.graph import graph_steps
+from perf.benchmarks.drafting.plan import Plan
 from perf.benchmarks.drafting.replay import TimedReplay, play_together
+from perf.gpu.cold_timer import ColdTimer
 from perf.peers.contender import Contender, Draft
 from perf.peers.ours import Draftgram
+from perf.peers.roster import ROSTER, Entry
 
 CPU = torch.device("cpu")
 
@@ -90,3 +94,20 @@ def test_draftgram_gains_on_a_copy_but_not_on_new_text():
     assert results["new"]["tokens_per_step"] == 1
     assert results["copy"]["tokens_per_step"] > 5
     assert all(micros > 0 for micros in results["copy"]["phases_us"].values())
+
+
+def test_our_graphs_come_first_and_a_peer_that_fails_stops_no_other(monkeypatch):
+    def broken(sizes):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setitem(ROSTER, "vllm-ngram", Entry("vllm", broken))
+    monkeypatch.setitem(ROSTER, "vllm-suffix", Entry("vllm", Draftgram))
+    plan = Plan(CPU, True, ["vllm-suffix", "vllm-ngram"])
+    first, *_, last = (dict(so_far[4]) for so_far in graph_steps(plan, ColdTimer(CPU)))
+    assert (list(first), list(last)) == (["draftgram"], ["draftgram", "vllm-suffix"])
+    assert (plan.peers, plan.skipped) == (
+        ["vllm-suffix"],
+        {"vllm-ngram": "RuntimeError: no compiler"},
+    )
+    # The stand-in is our drafter with all steps whole: timing calls apart changes no draft.
+    assert last["draftgram"]["tokens_per_step"] == last["vllm-suffix"]["tokens_per_step"] > 1

@@ -58,7 +58,7 @@ def tools(tmp_path, monkeypatch):
 
 def test_the_rehearsal_runs_every_kind_of_part(tmp_path, capsys):
     # The others differ only in their files, which this suite runs itself, or in their tool.
-    parts = ["suite", "sampling", "drafting", "memcheck"]
+    parts = ["drafting", "sampling", "suite", "bitmask", "memcheck"]
     options = [
         "--only",
         *parts,
@@ -73,26 +73,37 @@ def test_the_rehearsal_runs_every_kind_of_part(tmp_path, capsys):
     assert list(report["parts"]) == parts
     assert {target["result"] for target in report["targets"]} == {"not measured"}
     # The CPU's cases have other sizes, and the form that the verdicts depend on.
-    sampling, drafting = (report["parts"][name]["results"]["results"] for name in parts[1:3])
+    drafting, sampling, bitmask = (
+        report["parts"][name]["results"]["results"] for name in ("drafting", "sampling", "bitmask")
+    )
+    assert {"step", "propose", "commit", "recycle"} < set(drafting["graph"]["4"]["draftgram"])
+    timed = {(case["kernel"], case.get("options")) for case in sampling["cases"]}
+    assert {("verify", "greedy"), ("top_tokens", None)} < timed
     assert min(targets.drafting_us(drafting, batch=4)) > 0
     assert min(targets.verify_us(sampling, batch=1)) > 0
-    assert min(targets.bitmask_ratios(sampling, peer="xgrammar-cpu")) > 0
+    assert min(targets.bitmask_ratios(bitmask, peer="xgrammar-cpu")) > 0
 
 
 def test_every_target_gets_the_verdict_of_its_worst_case():
     def case(kernel, batch, options="top-k+top-p", **micros):
-        times = {name.replace("_", "-"): {"mean_us": us} for name, us in micros.items()}
+        times = {
+            name.replace("_", "-"): {"mean_us": us, "p50_us": us} for name, us in micros.items()
+        }
         return {"kernel": kernel, "batch": batch, "options": options, "times": times}
 
     sampling = [
         case("verify", 32, draftgram=90),
         case("verify", 32, draftgram=151),
         case("verify", 32, "top-p", draftgram=999),
+    ]
+    bitmask = [
         case("bitmask", 1, draftgram=2, xgrammar_cuda=4),
         case("bitmask", 32, draftgram=8, xgrammar_cuda=8),
     ]
     drafting = {"graph": {"32": {"draftgram": {"step": {"p50_us": 60}}}}}
-    verdicts = targets.judge({"sampling": sampling, "drafting": drafting})
+    verdicts = targets.judge(
+        {"sampling": {"cases": sampling}, "bitmask": {"cases": bitmask}, "drafting": drafting}
+    )
     assert [verdict[1:] for verdict in verdicts] == [
         (60, 60, "met"),
         (150, None, "not measured"),
@@ -162,6 +173,24 @@ def test_a_part_that_hangs_fails_or_is_skipped_stops_no_other(tmp_path, capsys):
     for words in ("stopped at its limit", "exit status 3", "needs not_installed", "needs a tool"):
         assert words in table
     assert len(gpu_check.reasons_to_fail(outcomes, [], rehearse=True, strict=False)) == 3
+
+
+@pytest.mark.parametrize("end", ["time.sleep(600)", "raise SystemExit(3)"])
+def test_a_benchmark_that_does_not_end_keeps_its_figures(end, tmp_path, monkeypatch):
+    results = {"results": {"graph": {"32": {"draftgram": {"step": {"p50_us": 59}}}}}}
+    out = tmp_path / "drafting.json"
+    code = f"import time; open({str(out)!r}, 'w').write({json.dumps(results)!r}); {end}"
+    monkeypatch.setattr(gpu_check, "plan", lambda *_: [python("drafting", code, output=out)])
+    monkeypatch.setattr(gpu_check, "_REHEARSAL_SECONDS", 3)
+    assert gpu_check.main(["--rehearse", "--out", str(tmp_path)]) == 1
+    report = json.loads((tmp_path / "report.json").read_text())["results"]
+    assert report["parts"]["drafting"]["results"] == results
+    assert (report["targets"][0]["value"], report["targets"][0]["result"]) == (59, "met")
+
+
+def test_the_headline_times_come_right_after_agreement(tmp_path):
+    names = [part.name for part in gpu_check.plan(tmp_path, False, [])]
+    assert names[:3] == ["agreement", "drafting", "sampling"]
 
 
 def test_tests_that_run_out_of_time_still_show_their_failures(tmp_path):

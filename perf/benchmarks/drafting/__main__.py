@@ -4,7 +4,7 @@ Parts:
   time        time per request-step on traces, at batch 1 and 32
   scaling     time per request-step by batch, context, corpus and history
   build       the rate and memory of loading a corpus
-  graph       commit plus propose in a CUDA graph
+  graph       commit plus propose in a CUDA graph; each alone, and recycle
 
 Drafts have 16 nodes, the root included. A drafter's time is that of its own calls: prompt intake,
 propose, commit and upkeep. The part `time` needs a folder of traces: see perf/workloads.py.
@@ -19,11 +19,12 @@ import numpy as np
 
 from draftgram.kernels.runtime.device import resolve_device
 from perf.benchmarks.drafting.build import corpus_build
-from perf.benchmarks.drafting.graph import graph_step
+from perf.benchmarks.drafting.graph import graph_steps
 from perf.benchmarks.drafting.plan import SYNTHETIC_VOCAB, Plan, synthetic_requests, synthetic_text
 from perf.benchmarks.drafting.replay import play_together
 from perf.benchmarks.drafting.scaling import scaling
 from perf.benchmarks.drafting.traces import TIMED_WORKLOADS, time_per_step
+from perf.gpu.cold_timer import ColdTimer
 from perf.peers.installed import versions
 from perf.peers.roster import OURS, ROSTER, skipped
 from perf.timer import write_results
@@ -53,12 +54,13 @@ def warm_up(plan: Plan) -> None:
     """Builds every drafter's kernels and runs each of its calls once, off the clock."""
     text = np.arange(400, dtype=np.int32) % 50
     requests = synthetic_requests(text, 2, 100, 100)
-    play_together({name: plan.replay(name, requests, 2, [text]) for name in (OURS, *plan.peers)})
+    for name in (OURS, *plan.peers):
+        with plan.skipping_on_failure(name):
+            play_together({name: plan.replay(name, requests, 2, [text])})
 
 
 def run_part(part: str, plan: Plan, traces: Workloads | None, workloads: list[str] | None) -> Any:
-    if part == "graph":
-        return graph_step(plan)
+    warm_up(plan)
     if part == "scaling":
         return scaling(plan)
     if part == "build":
@@ -74,7 +76,9 @@ def main(arguments: list[str] | None = None) -> None:
     device = resolve_device(options.device)
     absent = skipped(options.peers, device)
     peers = [name for name in options.peers if name not in absent]
-    plan = Plan(device, options.quick, peers, options.cpu_time and device.type == "cpu")
+    plan = Plan(
+        device, options.quick, peers, options.cpu_time and device.type == "cpu", skipped=absent
+    )
     traces = None
     if options.traces:
         limit = options.conversations or (4 if options.quick else None)
@@ -84,7 +88,6 @@ def main(arguments: list[str] | None = None) -> None:
     for name, reason in absent.items():
         print(f"{name}: skipped, {reason}")
 
-    warm_up(plan)
     results = {
         "device": str(device),
         "quick": options.quick,
@@ -94,11 +97,21 @@ def main(arguments: list[str] | None = None) -> None:
         "skipped": absent,
         "targets": plan.targets,
     }
+
+    def save(**figures: Any) -> None:
+        results.update(figures)
+        if options.out:
+            write_results(options.out, results)
+
     for part in PARTS:
-        if part in options.parts and part not in absent:
-            results[part] = run_part(part, plan, traces, options.workloads)
-            if options.out:
-                write_results(options.out, results)
+        if part not in options.parts or part in absent:
+            continue
+        if part == "graph":
+            timer = ColdTimer(device)
+            for so_far in graph_steps(plan, timer):
+                save(graph=so_far, timer=timer.report())
+        else:
+            save(**{part: run_part(part, plan, traces, options.workloads)})
     if options.quick or options.conversations:
         print("Only the graph's targets are meant for a shortened run.")
     for target in plan.targets:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from draftgram.replay.trace import Conversation, Request
 from perf.benchmarks.drafting.replay import TimedReplay
 from perf.benchmarks.index_build import spliced
 from perf.peers.contender import Tokens
+from perf.peers.installed import failure
 from perf.peers.roster import OURS, ROSTER
 
 SYNTHETIC_VOCAB = 150_000
@@ -30,9 +32,22 @@ class Plan:
     """Those that can run."""
     by_cpu_time: bool = False
     targets: list[dict[str, Any]] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
 
     def among(self, *names: str) -> list[str]:
         return [OURS, *(name for name in names if name in self.peers)]
+
+    @contextmanager
+    def skipping_on_failure(self, name: str) -> Iterator[None]:
+        """A peer that fails here takes no further part. Our own failure stops the run."""
+        try:
+            yield
+        except Exception as error:
+            if name == OURS:
+                raise
+            self.peers = [peer for peer in self.peers if peer != name]
+            self.skipped[name] = failure(error)
+            print(f"{name}: skipped, {self.skipped[name]}")
 
     def replay(
         self,
