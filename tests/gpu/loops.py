@@ -7,10 +7,11 @@ VOCAB = 4111
 PARAMS = [
     dg.SamplingParams(temperature=0),
     dg.SamplingParams(seed=1, logprobs=3),
-    dg.SamplingParams(temperature=0.8, top_k=50, top_p=0.9),
-    dg.SamplingParams(min_p=0.05, repetition_penalty=1.1, frequency_penalty=0.1),
-    dg.SamplingParams(top_p=0.5, logit_bias={7: 3.0}, max_tokens=9),
+    dg.SamplingParams(temperature=0.8, top_k=50, top_p=0.9, seed=2),
+    dg.SamplingParams(min_p=0.05, repetition_penalty=1.1, frequency_penalty=0.1, seed=3),
+    dg.SamplingParams(top_p=0.5, logit_bias={7: 3.0}, max_tokens=9, seed=4),
 ]
+GRAMMARS = (None, "person", "letters")
 
 
 def mixed_loop(device):
@@ -28,8 +29,8 @@ def grammar_loop(device):
     loop = DecodeLoop(
         device, decoding.VOCAB, 3, nodes=8, tokenizer=tokenizer, history_bytes=1 << 20
     )
-    for slot, name in enumerate((None, "person", "letters")):
-        params = dg.SamplingParams(grammar=name and decoding.grammar(name))
+    for slot, name in enumerate(GRAMMARS):
+        params = dg.SamplingParams(grammar=name and decoding.grammar(name), seed=slot)
         loop.admit(slot, decoding.PROMPT, params)
     return loop
 
