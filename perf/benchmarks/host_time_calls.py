@@ -241,6 +241,8 @@ def run_the_feed_on_the_host(clock: Clock) -> None:
 
 def main() -> None:
     if sys.argv[1] == "cpu":
+        # Both sides on one core: two cores can differ by more than two versions do.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
         clock = Clock(lambda: 0)
         groups = {"cpu-step": cpu_step(clock)}
     else:
