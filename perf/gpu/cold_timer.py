@@ -13,8 +13,8 @@ from perf.timer import quantiles, seconds
 
 Run = Callable[[], Any]
 
-# Several times any GPU's L2 cache, and slower to read than a graph is to launch.
-_FLUSH_BYTES = 1 << 30
+# Several times any GPU's L2 cache. The passes take longer than even a slow host's launch.
+_FLUSH_BYTES, _FLUSH_PASSES = 1 << 30, 2
 _FLOOR_SAMPLES = 30
 
 
@@ -63,7 +63,8 @@ class ColdTimer:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         # Like a forward pass, this empties the cache and keeps the device busy during the launch.
         # It reads: writing would leave dirty lines, for the timed call to write back.
-        self._ballast.sum()
+        for _ in range(_FLUSH_PASSES):
+            self._ballast.sum()
         start.record()
         replay()
         end.record()

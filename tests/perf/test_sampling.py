@@ -1,6 +1,7 @@
 """The kernels' benchmarks time what they claim, and keep what they have timed."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -9,8 +10,7 @@ import draftgram as dg
 from perf.benchmarks import sampling
 from perf.benchmarks.cases import Case, measure, run_cases
 from perf.gpu.cold_timer import ColdTimer
-from perf.peers import vllm_verifier
-from perf.peers.installed import is_installed
+from perf.peers import installed, vllm_verifier
 
 
 def fail():
@@ -53,6 +53,13 @@ def test_a_peer_that_fails_is_skipped_and_our_own_failure_keeps_the_earlier_case
     assert set(results["timer"]["floor"]) == {"empty_graph", "one_kernel"}
 
 
+def test_a_stand_in_gives_way_again_to_a_module_that_was_imported(tmp_path, monkeypatch):
+    (tmp_path / "alone.py").write_text("import json")
+    monkeypatch.setattr(installed, "PEERS", tmp_path)
+    assert installed.import_alone("", "alone", {"json": sys}).json is sys
+    assert sys.modules["json"] is json
+
+
 def loop_over_tensors(module, monkeypatch):
     """The interpreter's loop variables are Python's integers, which vLLM's filter cannot cast."""
     tl = module.tl
@@ -69,7 +76,7 @@ def loop_over_tensors(module, monkeypatch):
     monkeypatch.setattr(module, "language", tl, raising=False)
 
 
-@pytest.mark.skipif(not is_installed("vllm"), reason="needs vLLM from `make bench-peers`")
+@pytest.mark.skipif(not installed.is_installed("vllm"), reason="needs vLLM from `make bench-peers`")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}, {"top_k": 9, "top_p": 1e-3}])
 def test_vllm_accepts_the_true_drafts_of_every_chunk(options, monkeypatch):
