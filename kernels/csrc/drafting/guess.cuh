@@ -70,14 +70,12 @@ struct Guesser {
   // which ends at the shortest context that leaves no doubt: a longer one could only agree.
   DG_FN int32_t follow_corpus(const Trie& trie) {
     if (lead.position >= 0) return lead.position < trie.text_size ? trie.text[lead.position] : -1;
-    const auto is_certain = [&](int32_t target) { return has_one_successor(trie, target); };
-    int32_t target = 0;
-    warp.for_each_team(1, [&](const auto& team, int) {
-      target = walk(team, trie, tail(), is_certain).targets[0];
-    });
-    if (!target || !is_certain(target)) return -1;
-    if (target < 0) lead.position = ~target;
-    const uint32_t word = successors_of(trie, target).at(trie, 0);
+    TrieNode deepest = {};
+    const auto is_enough = [&](const TrieNode& node) { return (deepest = node).is_certain(); };
+    warp.for_each_team(1, [&](const auto& team, int) { walk(team, trie, tail(), is_enough); });
+    if (!deepest.is_certain()) return -1;
+    if (deepest.successors.first < 0) lead.position = ~deepest.successors.first;
+    const uint32_t word = deepest.successors.at(trie, 0);
     return word ? static_cast<int32_t>(word & kTokenMask) : -1;
   }
 

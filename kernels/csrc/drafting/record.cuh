@@ -27,7 +27,7 @@ DG_FN void record_root(const Warp& warp, const Predictor& predictor, const Surve
     if (!rank) lesson.corpus_rows[i] = survey.corpora.rows[i];
     const Trie& trie = survey.corpora.tries[i];
     lesson.successors[i][rank] =
-        successors_of(trie, predictor.corpora.hits[i].targets[0]).at(trie, rank);
+        TrieNode::at(trie, predictor.corpora.hits[i].targets[0]).successors.at(trie, rank);
   });
 }
 

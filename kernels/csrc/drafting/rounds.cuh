@@ -63,8 +63,7 @@ struct Growth {
   }
 
   DG_FN float prob_of(int task) const {
-    int head = task;
-    while (shared.tasks[head].is_guessed) --head;
+    int head = task - shared.tasks[task].guesses;
     float prob = shared.tasks[head].chance;
     while (head < task) prob = child_prob(prob, shared.tasks[++head].chance);
     return prob;
@@ -109,19 +108,22 @@ struct Growth {
             static_cast<int8_t>(parent),
             static_cast<int8_t>(above.depth + 1),
             static_cast<int8_t>(above.reach + 1),
-            true};
+            static_cast<int8_t>(above.guesses + 1)};
   }
 
-  // Makes a predictor's tail end with the path to `task`.
-  DG_FN void follow_path(const Warp& warp, const Task& task, int32_t* tail) const {
-    const int depth = lesser<int>(task.depth, kTail);
-    warp.for_each(kTail - depth, [&](int i) { tail[i] = shared.survey.tail()[i + depth]; });
-    warp.once([&] {
-      for (int back = 1, above = task.parent; back <= depth; ++back) {
-        tail[kTail - back] = back == 1 ? task.token : shared.tasks[above].token;
-        if (back > 1) above = shared.tasks[above].parent;
-      }
-    });
+  // Makes a predictor's tail end with the path to a task.
+  DG_FN void follow_path(const Warp& warp, int number, int32_t* tail) const {
+    const int depth = lesser<int>(shared.tasks[number].depth, kTail);
+    warp.for_each<kTail>(kTail - depth, [&](int i) { tail[i] = shared.survey.tail()[i + depth]; });
+    // A planned task and those guessed from it have consecutive numbers, so they are copied at once.
+#pragma unroll 1
+    for (int done = 0; done < depth;) {
+      const int run = 1 + shared.tasks[number].guesses;
+      warp.for_each<kTasksARound>(lesser(run, depth - done), [&](int i) {
+        tail[kTail - 1 - done - i] = shared.tasks[number - i].token;
+      });
+      done += run, number = shared.tasks[number + 1 - run].parent;
+    }
   }
 
   DG_FN void plant(const Warp& warp, int32_t root, int64_t slot) const {
@@ -138,14 +140,7 @@ struct Growth {
       const Lead lead = Lead::unpack(best);
       tree()[0] = {Draft::pack(1.0f, 0, root, 0),    lead.position, static_cast<int8_t>(lead.text),
                    static_cast<int8_t>(lead.length), kTail,         -1};
-      shared.tasks[0] = {root,
-                         1.0f,
-                         static_cast<int16_t>(hint_node),
-                         static_cast<int8_t>(survey.merged.size ? 0 : -1),
-                         -1,
-                         0,
-                         kTail,
-                         false};
+      shared.tasks[0] = Task::root(root, hint_node, survey.merged.size ? 0 : -1);
     });
     warp.sync();
   }
@@ -203,14 +198,15 @@ struct Growth {
     if (index) task = task_below(warp, task, draft.parent(), draft.token());
     // The credit for these two hides how long the other sources' matches are.
     const bool is_told = draft.origin() == kFromGrammar || draft.origin() == kFromMerged;
-    task.chance = draft.prob(), task.is_guessed = false;
+    task.chance = draft.prob(), task.guesses = 0;
     task.reach = is_told ? kTail : tree()[index].reach;
     warp.sync();
     warp.once([&] { shared.tasks[number] = task, tree()[index].task = number; });
     if (number == last) return;
 
     Predictor& workspace = shared.predictors[path];
-    follow_path(warp, task, workspace.tail);
+    warp.sync();
+    follow_path(warp, number, workspace.tail);
     warp.sync();
     const Node& node = tree()[index];
     Guesser guesser = {warp,
@@ -264,7 +260,7 @@ struct Growth {
       is_needed = prob > 0.0f && ahead < limit - 1;
     }
     warp.once([&] { predictor.is_needed = is_needed, predictor.count = 0; });
-    if (is_needed) follow_path(warp, shared.tasks[number], predictor.tail);
+    if (is_needed) follow_path(warp, number, predictor.tail);
   }
 
   DG_FN void end_task(const Warp& warp, int i) const {
@@ -275,7 +271,7 @@ struct Growth {
       if (!number) record_root(warp, predictor, shared.survey, *shared.lesson);
     }
     if (chain) keep_best_child(warp, predictor);
-    if (i + 1 == kTasksARound || !shared.tasks[number + 1].is_guessed) return;
+    if (i + 1 == kTasksARound || !shared.tasks[number + 1].guesses) return;
     Task& guessed = shared.tasks[number + 1];
     warp.for_each(predictor.count, [&](int candidate) {
       if (predictor.tokens[candidate] == guessed.token)
@@ -368,7 +364,7 @@ struct Growth {
       if (is_deepest &&
           (hits.targets[0] < 0 ||
            (lead.length < 4 && hits.depth == kLevels &&
-            has_one_successor(shared.survey.corpora.tries[pooled], hits.targets[0])))) {
+            TrieNode::at(shared.survey.corpora.tries[pooled], hits.targets[0]).is_certain()))) {
         lead = {Lead::kCorpus + pooled, hits.targets[0] < 0 ? ~hits.targets[0] : -1,
                 credit.length()};
       }
@@ -378,7 +374,7 @@ struct Growth {
                                                          : 0;
     const int reach = greater(greater(credit.length(), lead.length), assured);
     const int following = first_task() + i + 1;
-    const bool is_guessed = i + 1 < kTasksARound && shared.tasks[following].is_guessed &&
+    const bool is_guessed = i + 1 < kTasksARound && shared.tasks[following].guesses &&
                             shared.tasks[following].token == draft.token();
     return {draft,
             lead.position + (lead.position >= 0),

@@ -108,12 +108,11 @@ struct CorpusSource {
     warp.for_each_bit(items, [&](int item) {
       const Trie& trie = tries[item % kPooledCorpora];
       const TrieHits& hits = matches.hits[item % kPooledCorpora];
-      const int32_t target = hits.targets[hits.depth - level_of(item)];
-      const uint32_t occurrences = occurrences_of(trie, target);
-      const Successors successors = matches.successors[item] = successors_of(trie, target);
-      if (successors.count) prefetch(successors.address(trie, 0));
+      const TrieNode node = TrieNode::at(trie, hits.targets[hits.depth - level_of(item)]);
+      matches.successors[item] = node.successors;
+      if (node.successors.count) prefetch(node.successors.address(trie, 0));
       matches.listed[popcount(items & low_bits(item))] = item;
-      block_add(&matches.totals[item / kPooledCorpora], lesser(occurrences, kMaxCount));
+      block_add(&matches.totals[item / kPooledCorpora], lesser(node.occurrences, kMaxCount));
     });
     warp.once([&] { matches.deepest = deepest - 1, matches.count = popcount(items); });
   }

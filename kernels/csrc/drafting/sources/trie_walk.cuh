@@ -14,10 +14,6 @@ struct TrieHits {
   int32_t targets[kCorpusHits];  // targets[k] is for level depth - k: a node, or ~position.
 };
 
-DG_FN uint32_t occurrences_of(const Trie& trie, int32_t target) {
-  return target < 0 ? 1 : trie.nodes[3 * static_cast<int64_t>(target) + 2];
-}
-
 // The tokens that most often follow a target.
 struct alignas(8) Successors {
   int32_t first;  // In the trie's successors, or ~position in its text.
@@ -35,49 +31,53 @@ struct alignas(8) Successors {
   }
 };
 
-DG_FN Successors successors_of(const Trie& trie, int32_t target) {
-  if (target < 0) return {target, 1};
-  const int32_t* node = trie.nodes + 3 * static_cast<int64_t>(target);
-  const int32_t first = greater(node[1], 0);
-  const int64_t end = lesser<int64_t>(node[4], trie.successor_count);
-  return {first, static_cast<int32_t>(clamp<int64_t>(end - first, 0, kTopSuccessors))};
-}
+// What the trie holds about a context. Its indices have 32 bits, and so need its sizes.
+struct TrieNode {
+  int32_t first_edge, end_of_edges;
+  Successors successors;
+  uint32_t occurrences;
 
-// An interpolation search, in which the team reads a window of neighbouring edges at each probe.
-// Returns 0, the root, if there is no such edge, or if the team `is_idle`.
+  static DG_FN TrieNode at(const Trie& trie, int32_t target) {
+    if (target < 0) return {0, 0, {target, 1}, 1};
+    const int32_t* row = trie.nodes + 3 * static_cast<int64_t>(target);
+    const int32_t first = greater(row[1], 0);
+    const int32_t end = greater(lesser<int32_t>(row[4], trie.successor_count), first);
+    return {greater(row[0], 0), lesser<int32_t>(row[3], trie.edge_count),
+            {first, lesser(end - first, kTopSuccessors)}, static_cast<uint32_t>(row[2])};
+  }
+
+  // Whether all occurrences of the context go on alike.
+  DG_FN bool is_certain() const { return successors.count == 1; }
+};
+
+// An interpolation search of the edges from `low` to below `high`, in which the team reads a window
+// of neighbours at each probe. Returns 0, the root, if none has the key.
 template <class Team>
-DG_FN int32_t child_of(const Team& team, const Trie& trie, int32_t parent, uint32_t key,
-                       bool is_idle) {
-  const int32_t* node = trie.nodes + 3 * static_cast<int64_t>(is_idle ? 0 : parent);
-  int32_t low = greater(node[0], 0);
-  int32_t high = is_idle ? 0 : static_cast<int32_t>(lesser<int64_t>(node[3], trie.edge_count));
+DG_FN int32_t child_of(const Team& team, const Trie& trie, int32_t low, int32_t high, uint32_t key) {
+  high = greater(high, low);
   // Keys are uniform, so a difference in keys says how many edges lie between them.
-  const uint32_t count = greater(high, low) - low;
+  const uint32_t count = high - low;
   const auto edges_in = [&](uint32_t keys) {
-    return static_cast<uint32_t>(uint64_t{keys} * count >> 32);
+    return static_cast<int32_t>(uint64_t{keys} * count >> 32);
   };
-  const int32_t* edges = trie.edges;
-  int32_t child = 0;
-  uint32_t beyond_low = edges_in(key);
-  while (team.any_team(low < high)) {
-    const int left = greater(high, low) - low, width = lesser(left, team.size());
-    const int32_t centred = static_cast<int32_t>(beyond_low) - team.size() / 2;
-    const int32_t first = low + clamp(centred, 0, left - width);
+  int32_t child = 0, beyond_low = edges_in(key);
+  do {
+    const int width = lesser(high - low, team.size());
+    const int32_t first = low + clamp(beyond_low - team.size() / 2, 0, high - low - width);
     const bool reads = team.member() < width;
-    const int32_t* edge = edges + 2 * (static_cast<int64_t>(first) + team.member());
+    const int32_t* edge = trie.edges + 2 * (static_cast<int64_t>(first) + team.member());
     const uint32_t own_key = reads ? edge[0] : 0, own_target = reads ? edge[1] : 0;
     const int below = team.leading(reads && own_key < key), nearest = lesser(below, width - 1);
     const uint32_t found = team.take(own_key, nearest), target = team.take(own_target, nearest);
-    if (!width) continue;
-    if (found == key) {
-      child = target, high = low;
-    } else if (below == width) {
+    if (width && found == key) child = target;
+    if (below == width) {
       low = first + width, beyond_low = edges_in(key - found);
     } else {
-      high = below ? low : first, beyond_low = first - low - edges_in(found - key);
+      high = below || found == key ? low : first, beyond_low = first - low - edges_in(found - key);
     }
-  }
-  return (child < 0 ? ~child < trie.text_size : child < trie.node_rows - 1) ? child : 0;
+  } while (team.any_team(low < high));
+  const int32_t limit = static_cast<int32_t>(child < 0 ? trie.text_size : trie.node_rows - 1);
+  return (child < 0 ? ~child : child) < limit ? child : 0;
 }
 
 // The deepest level whose whole context stands before text[position].
@@ -102,14 +102,19 @@ DG_FN TrieHits walk(const Team& team, const Trie& trie, const int32_t* tail, Tes
     ++hits.depth;
   };
   int32_t target = 0;
-  bool is_done = false;
+  TrieNode node = TrieNode::at(trie, 0);
+  int level = 0;
 #pragma unroll 1
-  for (int level = 0; level < kLevels && team.any_team(!is_done); ++level) {
-    const int32_t child = child_of(team, trie, target, edge_key(tail + kTail, level), is_done);
-    if (!is_done) target = child;
+  do {
+    const uint32_t key = edge_key(tail + kTail, level);
+    const int32_t child = child_of(team, trie, node.first_edge, node.end_of_edges, key);
+    node.end_of_edges = 0;
+    if (!child) continue;
+    node = TrieNode::at(trie, target = child);
     if (child > 0) descend(child);
-    is_done = child <= 0 || is_enough(child);
-  }
+    if (is_enough(node)) node.end_of_edges = 0;
+  } while (++level < kLevels && team.any_team(node.first_edge < node.end_of_edges));
+  if (!team.any_team(target < 0)) return hits;
   // A context that occurs once has no nodes below it, and the text tells how far it matches.
   const int reach = level_in_text(team, trie, target < 0 ? ~target : 0, tail);
 #pragma unroll 1
@@ -119,12 +124,7 @@ DG_FN TrieHits walk(const Team& team, const Trie& trie, const int32_t* tail, Tes
 
 template <class Team>
 DG_FN TrieHits walk(const Team& team, const Trie& trie, const int32_t* tail) {
-  return walk(team, trie, tail, [](int32_t) { return false; });
-}
-
-// Whether all occurrences of a target's context go on alike.
-DG_FN bool has_one_successor(const Trie& trie, int32_t target) {
-  return successors_of(trie, target).count == 1;
+  return walk(team, trie, tail, [](const TrieNode&) { return false; });
 }
 
 }  // namespace dg
