@@ -21,7 +21,8 @@ typedef unsigned long long uint64_t;
 #include <stdint.h>
 #include <string.h>
 #define DG_FN inline
-// For a short loop whose turns are independent. g++ would unroll it first, and then fail to vectorise it.
+// For a short loop whose turns are independent. g++ would unroll it first, and then fail to
+// vectorise it.
 #define DG_VECTOR_LOOP _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
 #endif
 
@@ -58,6 +59,20 @@ DG_FN int64_t at(const Indices& indices, int64_t row, int64_t column = 0) {
   return indices.wide ? static_cast<const int64_t*>(indices.data)[offset]
                       : static_cast<const int32_t*>(indices.data)[offset];
 }
+
+// Four words on a boundary of 16 bytes, which a GPU moves with one instruction.
+struct alignas(16) Quad {
+  uint32_t words[4];
+
+  static DG_FN Quad at(const void* address) { return *static_cast<const Quad*>(address); }
+  DG_FN void store(void* address) const { *static_cast<Quad*>(address) = *this; }
+
+  // Bit i is set where words[i] == value.
+  DG_FN uint32_t equal_bits(uint32_t value) const {
+    return (words[0] == value) | (words[1] == value) << 1 | (words[2] == value) << 2 |
+           (words[3] == value) << 3;
+  }
+};
 
 // Two jobs of which neither reads what the other writes, so that a GPU may give each a warp.
 template <class First, class Second>

@@ -54,16 +54,17 @@ struct BlockOf {
     const Quads quads(values, count);
 #pragma unroll 1
     for (int first = thread_index(); first < quads.count; first += kQuadsATurn) {
-      int4 loaded[kInFlight];
+      Quad loaded[kInFlight];
       quads.load(first, loaded);
 #pragma unroll
       for (int k = 0; k < kInFlight && first + k * kThreads < quads.count; ++k) {
         const int i = quads.head + 4 * (first + k * kThreads);
-        body(i, loaded[k].x), body(i + 1, loaded[k].y);
-        body(i + 2, loaded[k].z), body(i + 3, loaded[k].w);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) body(i + j, static_cast<int32_t>(loaded[k].words[j]));
       }
     }
-    for_each(quads.odd_values, [&](int i) { body(quads.odd_value(i), values[quads.odd_value(i)]); });
+    for_each(quads.odd_values,
+             [&](int i) { body(quads.odd_value(i), values[quads.odd_value(i)]); });
   }
 
   // Calls body(i) where values[i] == value, for i < count, from the end backwards but for a few.
@@ -82,11 +83,11 @@ struct BlockOf {
         found = own < quads.odd_values && values[start] == value;
       } else {
         if (turn >= 2) prefetch(quads.data + (turn - 2) * kQuadsATurn + own * kInFlight);
-        int4 loaded[kInFlight];
+        Quad loaded[kInFlight];
         quads.load(first, loaded);
 #pragma unroll
         for (int k = 0; k < kInFlight; ++k) {
-          if (first + k * kThreads < quads.count) found |= equal_bits4(loaded[k], value) << 4 * k;
+          if (first + k * kThreads < quads.count) found |= loaded[k].equal_bits(value) << 4 * k;
         }
       }
       while (found) {
@@ -159,18 +160,18 @@ struct BlockOf {
   // An array as quads of 16 aligned bytes, and the odd values before and after them.
   struct Quads {
     int head, count, odd_values;
-    const int4* data;
+    const Quad* data;
 
     DG_FN Quads(const int32_t* values, int size) {
       head = lesser(static_cast<int>(-reinterpret_cast<uint64_t>(values) % 16 / 4), size);
       count = (size - head) / 4, odd_values = size - 4 * count;
-      data = reinterpret_cast<const int4*>(values + head);
+      data = reinterpret_cast<const Quad*>(values + head);
     }
 
     DG_FN int odd_value(int i) const { return i < head ? i : i + 4 * count; }
 
     // Quads that lie kThreads apart. Beyond the end, the last one stands in.
-    DG_FN void load(int first, int4* loaded) const {
+    DG_FN void load(int first, Quad* loaded) const {
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) loaded[k] = data[lesser(first + k * kThreads, count - 1)];
     }

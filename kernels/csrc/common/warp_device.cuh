@@ -66,18 +66,11 @@ DG_FN uint32_t equal_pairs16(const T* a, const T* b) {
   return bits;
 }
 
-DG_FN uint32_t equal_bits4(int4 quad, int32_t value) {
-  return (quad.x == value) | (quad.y == value) << 1 | (quad.z == value) << 2 |
-         (quad.w == value) << 3;
-}
-
 // Bit i is set where values[i] == value, for i < 16. `values` is aligned to 16 bytes.
 DG_FN uint32_t equal_bits16(const int32_t* values, int32_t value) {
   uint32_t bits = 0;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    bits |= equal_bits4(reinterpret_cast<const int4*>(values)[i], value) << 4 * i;
-  }
+  for (int i = 0; i < 16; i += 4) bits |= Quad::at(values + i).equal_bits(value) << i;
   return bits;
 }
 
@@ -102,7 +95,9 @@ struct LaneTeam {
   DG_FN int size() const { return lanes; }
   DG_FN int member() const { return lane & (lanes - 1); }
   DG_FN bool writes() const { return !is_spare && member() == 0; }
-  DG_FN bool any_team(bool has_work) const { return __ballot_sync(kAllLanes, has_work); }
+  DG_FN bool any_team(bool has_work) const {
+    return lanes == kLanes ? has_work : __ballot_sync(kAllLanes, has_work);
+  }
 
   DG_FN int leading(bool passes) const {
     const uint32_t failed = __ballot_sync(kAllLanes, !passes) >> first_lane();

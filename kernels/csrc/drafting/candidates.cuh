@@ -4,6 +4,7 @@
 // vote in any order: votes only add or take a maximum, so every run gives the same outcome.
 #pragma once
 
+#include "common/bit_ranks.cuh"
 #include "drafting/features.cuh"
 
 namespace dg {
@@ -69,8 +70,6 @@ struct Offer {
   uint32_t first;
   uint32_t second;
 };
-
-DG_FN uint32_t low_bits(int count) { return count >= 32 ? ~0u : (1u << greater(count, 0)) - 1; }
 
 // Sums that become votes once all of a source's offers are in.
 struct Tallies {

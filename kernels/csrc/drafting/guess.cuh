@@ -8,12 +8,12 @@ namespace dg {
 
 // The chance that a match of this length goes on for one more token.
 DG_FN float worth_of(int length) {
-  return length >= 16  ? 0.93f
-         : length >= 8 ? 0.85f
-         : length >= 4 ? 0.7f
-         : length >= 3 ? 0.55f
-         : length >= 2 ? 0.45f
-                       : 0.3f;
+  // Selections, since a chain of conditions compiles to branches.
+  float worth = length >= 2 ? 0.45f : 0.3f;
+  worth = length >= 3 ? 0.55f : worth;
+  worth = length >= 4 ? 0.7f : worth;
+  worth = length >= 8 ? 0.85f : worth;
+  return length >= 16 ? 0.93f : worth;
 }
 
 struct Guess {

@@ -92,6 +92,10 @@ struct Place {
 struct alignas(32) Predictor {
   // The odd stride spreads candidates over the banks of shared memory.
   typedef uint32_t Sums[kCandidates + 1][kPairs + !Warp::kIsSerial];
+  struct Scored {
+    int32_t tokens[kCandidates];
+    uint32_t odds[kCandidates];
+  };
   struct Gathering {
     Numbering numbering;
     Tallies tallies;
@@ -107,7 +111,6 @@ struct alignas(32) Predictor {
   };
   int32_t tail[kTail + kLanes / 4];  // With room for a chain of guesses.
   ContextMatches context;
-  HistorySource history;
   RecycledSource recycled;
   CorpusMatches corpora;
   int32_t history_depth;     // The deepest level found, plus one.
@@ -115,9 +118,12 @@ struct alignas(32) Predictor {
   int32_t vote_count;
   int32_t is_needed;
 
-  // The results.
-  int32_t tokens[kCandidates];
-  uint32_t odds[kCandidates];
+  union {
+    HistorySource history;
+    Scored scored;
+  };
+
+  // The other results.
   uint32_t credits[kCandidates];
   uint32_t leads[kCandidates];
   int32_t count;
@@ -172,7 +178,8 @@ struct alignas(32) Predictor {
     vote_on_setting(warp, state, survey, place);
     warp.sync();
     const int found = gathering.numbering.count;
-    warp.for_each<kCandidates>(found, [&](int i) { tokens[i] = gathering.numbering.tokens[i]; });
+    warp.for_each<kCandidates>(found,
+                               [&](int i) { scored.tokens[i] = gathering.numbering.tokens[i]; });
     warp.sync();
     sum_rows(warp, state.weights, found);
 
@@ -180,14 +187,15 @@ struct alignas(32) Predictor {
       // Apart from the scores, the odds of eight candidates take one turn of a vector loop.
       int32_t scores[kCandidates] = {};
       for (int i = 0; i < found; ++i) scores[i] = score_of(hidden(i));
-      warp.for_each((found + 7) & ~7, [&](int i) { odds[i] = odds_of(scores[i]); });
+      warp.for_each((found + 7) & ~7, [&](int i) { scored.odds[i] = odds_of(scores[i]); });
     } else {
       warp.for_each(found, [&](int i) {
-        const int32_t head_start = tokens[i] == place.hint.forced ? kForcedHeadStart : 0;
-        odds[i] = place.hint.allows(tokens[i]) ? odds_of(score_of(hidden(i)) + head_start) : 0;
+        const int32_t head_start = scored.tokens[i] == place.hint.forced ? kForcedHeadStart : 0;
+        scored.odds[i] =
+            place.hint.allows(scored.tokens[i]) ? odds_of(score_of(hidden(i)) + head_start) : 0;
       });
     }
-    const uint32_t total = warp.sum<kCandidates>(found, [&](int i) { return odds[i]; });
+    const uint32_t total = warp.sum<kCandidates>(found, [&](int i) { return scored.odds[i]; });
     warp.once(
         [&] { count = found, to_prob = 1.0f / static_cast<float>(total + (1u << kOddsBits)); });
     warp.sync();
@@ -289,7 +297,7 @@ struct alignas(32) Predictor {
   DG_FN void clear(const Warp& warp) {
     warp.once([&] { vote_count = gathering.numbering.count = 0; });
     warp.for_each<Numbering::kPlaces>(Numbering::kPlaces,
-                                               [&](int i) { gathering.numbering.places[i] = 0; });
+                                      [&](int i) { gathering.numbering.places[i] = 0; });
     warp.for_each<kCandidates>(kCandidates, [&](int i) {
       Tallies& tallies = gathering.tallies;
       tallies.best_occurrence[i] = tallies.occurrences[i] = 0;

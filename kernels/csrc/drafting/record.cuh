@@ -9,10 +9,12 @@ namespace dg {
 DG_FN void record_example(const Warp& warp, const Predictor& predictor, Example& example) {
   warp.once([&] { example.count = predictor.count, example.vote_count = predictor.vote_count; });
   warp.for_each(predictor.count, [&](int i) {
-    example.tokens[i] = predictor.tokens[i], example.odds[i] = predictor.odds[i];
+    example.tokens[i] = predictor.scored.tokens[i], example.odds[i] = predictor.scored.odds[i];
     example.active[i] = active_units(predictor.hidden(i));
   });
-  warp.for_each(predictor.vote_count, [&](int i) { example.votes[i] = predictor.votes[i].word; });
+  warp.for_each_gathered(
+      predictor.vote_count, predictor.votes, [](int i) { return i; },
+      [&](int i, Vote vote) { example.votes[i] = vote.word; });
 }
 
 DG_FN void record_root(const Warp& warp, const Predictor& predictor, const Survey& survey,

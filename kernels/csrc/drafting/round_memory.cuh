@@ -25,10 +25,12 @@ struct Task {
   int8_t parent;
   int8_t depth;
   int8_t reach;
-  int8_t guesses;  // How many tasks in a row, ending with this one, were guessed from the one before.
+  int8_t
+      guesses;  // How many tasks in a row, ending with this one, were guessed from the one before.
 
   static DG_FN Task root(int32_t token, int hint_node, int merged_node) {
-    return {token, 1.0f, static_cast<int16_t>(hint_node), static_cast<int8_t>(merged_node), -1, 0, kTail, 0};
+    return {token, 1.0f, static_cast<int16_t>(hint_node), static_cast<int8_t>(merged_node), -1, 0,
+            kTail, 0};
   }
   static DG_FN Task none() { return {-1}; }
 };
@@ -39,6 +41,7 @@ struct alignas(8) Bid {
   int8_t tasks;
   int8_t room;  // How many tasks its path can take before it is too deep for the tree.
   int8_t reach;
+  int8_t first_turn;
 };
 
 struct Rounds {

@@ -70,7 +70,7 @@ struct Growth {
   }
 
   DG_FN float chance_of(const Predictor& predictor, int candidate) const {
-    return static_cast<float>(static_cast<int32_t>(predictor.odds[candidate])) *
+    return static_cast<float>(static_cast<int32_t>(predictor.scored.odds[candidate])) *
            (predictor.to_prob * shared.survey.discount);
   }
 
@@ -115,7 +115,8 @@ struct Growth {
   DG_FN void follow_path(const Warp& warp, int number, int32_t* tail) const {
     const int depth = lesser<int>(shared.tasks[number].depth, kTail);
     warp.for_each<kTail>(kTail - depth, [&](int i) { tail[i] = shared.survey.tail()[i + depth]; });
-    // A planned task and those guessed from it have consecutive numbers, so they are copied at once.
+    // A planned task and those guessed from it have consecutive numbers, so they are copied at
+    // once.
 #pragma unroll 1
     for (int done = 0; done < depth;) {
       const int run = 1 + shared.tasks[number].guesses;
@@ -129,9 +130,9 @@ struct Growth {
   DG_FN void plant(const Warp& warp, int32_t root, int64_t slot) const {
     const Survey& survey = shared.survey;
     const Text context = survey.context.text;
-    const int hint_node =
-        survey.hints.size ? survey.hints.reach(warp, state, hints, hints.lengths[slot], context)
-                          : -1;
+    const int hint_node = survey.hints.size
+                              ? survey.hints.reach(warp, state, hints, hints.lengths[slot], context)
+                              : -1;
     warp.once([&] {
       uint32_t best = survey.context.root_lead;
       for (int kind = 0; kind < kFollowedTexts; ++kind) {
@@ -162,22 +163,27 @@ struct Growth {
     warp.for_each<kTasksARound>(kTasksARound, [&](int i) {
       if (first_task() + i) shared.tasks[first_task() + i] = Task::none();
     });
-    int path_count = 0;
-    uint64_t has_path = 0;
 #pragma unroll 1
     for (int turn = 0; turn < kTasksARound; ++turn) {
       const int node = best_bidder(warp);
       if (node < 0) break;
       warp.in_lane_of(node, [&] {
         Bid bid = shared.bids[node];
-        if (!bid.tasks++) shared.path_nodes[path_count] = node;
+        if (!bid.tasks++) bid.first_turn = turn;
         const bool goes_on = bid.promise > least && bid.tasks < bid.room;
         bid.promise = goes_on ? bid.promise * worth_of(bid.reach + bid.tasks) : 0.0f;
         shared.bids[node] = bid;
       });
-      path_count += !(has_path >> node & 1), has_path |= 1ull << node;
     }
-    warp.once([&] { shared.path_count = path_count; });
+    // Paths are numbered in the order of their first turns.
+    const auto turn_bit = [&](int node) {
+      return (shared.bids[node].tasks > 0) << shared.bids[node].first_turn;
+    };
+    const uint32_t turns = warp.sum<kMaxNodes>(size, turn_bit);
+    warp.for_each<kMaxNodes>(size, [&](int node) {
+      if (turn_bit(node)) shared.path_nodes[popcount(turns & (turn_bit(node) - 1))] = node;
+    });
+    warp.once([&] { shared.path_count = popcount(turns); });
   }
 
   // The node that promises most, and of equals the first; or -1. The node's number takes the place
@@ -274,16 +280,18 @@ struct Growth {
     if (i + 1 == kTasksARound || !shared.tasks[number + 1].guesses) return;
     Task& guessed = shared.tasks[number + 1];
     warp.for_each(predictor.count, [&](int candidate) {
-      if (predictor.tokens[candidate] == guessed.token)
+      if (predictor.scored.tokens[candidate] == guessed.token)
         guessed.chance = chance_of(predictor, candidate);
     });
   }
 
   static DG_FN void keep_best_child(const Warp& warp, Predictor& predictor) {
-    const auto key = [&](int i) { return predictor.odds[i] * kCandidates + kCandidates - 1 - i; };
+    const auto key = [&](int i) {
+      return predictor.scored.odds[i] * kCandidates + kCandidates - 1 - i;
+    };
     const uint32_t best = warp.max(predictor.count, key);
     warp.for_each(predictor.count, [&](int i) {
-      if (key(i) != best) predictor.odds[i] = 0;
+      if (key(i) != best) predictor.scored.odds[i] = 0;
     });
   }
 
@@ -303,7 +311,8 @@ struct Growth {
     if (!shared.predictors[i].count) return;
     const float parent = prob_of(first_task() + i);
     warp.once([&] { shared.task_probs[i] = parent; });
-    for_each_child(warp, i, parent, [&](int, float prob) { block_add(&shared.bins[bin_of(prob)], 1u); });
+    for_each_child(warp, i, parent,
+                   [&](int, float prob) { block_add(&shared.bins[bin_of(prob)], 1u); });
   }
 
   // Ends with a barrier.
@@ -322,7 +331,7 @@ struct Growth {
         if (origin >= kFromCorpus)
           origin = kFromCorpus + shared.survey.corpora.rows[origin - kFromCorpus];
         shared.contenders[place] =
-            Draft::pack(prob, first_task() + i, predictor.tokens[candidate], origin).word;
+            Draft::pack(prob, first_task() + i, predictor.scored.tokens[candidate], origin).word;
         shared.sources[place] = kCandidates * (1 + i) + candidate;
       });
     });

@@ -12,8 +12,8 @@ namespace dg {
 constexpr int kProtectedWays = 2;
 constexpr uint32_t kHalvingCount = 1023;
 constexpr int kListedRows = 256, kListedTokens = 256;
-// All tokens of a namespace meet in its order-0 set, where one warp must count them in turn. So many
-// of each list will do, spread evenly over it.
+// All tokens of a namespace meet in its order-0 set, where one warp must count them in turn. So
+// many of each list will do, spread evenly over it.
 constexpr int kOrderZeroTokens = 8;
 constexpr int kRememberWarps = 8;
 constexpr int kUpdateWords = kHistoryLevels * kListedTokens / 32;
@@ -80,7 +80,8 @@ struct HeldSet {
   }
 
   DG_FN void store(const Warp& warp, HistorySet& set) const {
-    warp.for_each<kWays>(kWays, [&](int way) { set.tags[way] = tags[way], set.words[way] = words[way]; });
+    warp.for_each<kWays>(kWays,
+                         [&](int way) { set.tags[way] = tags[way], set.words[way] = words[way]; });
   }
 
   // Counts one more `token` after the tag's context, and moves it to the front.

@@ -11,6 +11,7 @@ namespace dg {
 
 constexpr int kNear = 4096;
 constexpr int kNearWords = kNear / 32;
+constexpr int kNearQuads = kNearWords / 4;
 constexpr int kPlanes = 12;  // A hash's bits that a scan compares. All 16 check what it finds.
 constexpr int kAnchors = 16;
 constexpr int kPerClass = 16;  // Of each class, only the latest so many near occurrences vote.
@@ -39,42 +40,12 @@ struct Occurrence {
   DG_FN int distance() const { return kFarthest - (word & kFarthest); }
 };
 
-// Four words of a mask, which one load fetches.
-struct alignas(16) WordGroup {
-  uint32_t words[4];
-
-  DG_FN int count() const {
-    return popcount(words[0]) + popcount(words[1]) + popcount(words[2]) + popcount(words[3]);
-  }
-
-  // The number of the highest set bit, once `skipped` set bits have been passed.
-  DG_FN int highest_bit_after(int skipped) const {
-    const auto is_above = [&](int count) {
-      const bool holds = skipped < count;
-      skipped -= holds ? 0 : count;
-      return holds;
-    };
-    const bool in_top_pair = is_above(popcount(words[3]) + popcount(words[2]));
-    const uint32_t upper = in_top_pair ? words[3] : words[1];
-    const bool in_upper = is_above(popcount(upper));
-    uint32_t bits = in_upper ? upper : in_top_pair ? words[2] : words[0];
-    int bit = 64 * in_top_pair + 32 * in_upper;
-#pragma unroll
-    for (int half = 16; half > 0; half /= 2) {
-      if (is_above(popcount(bits >> half & low_bits(half)))) bits >>= half, bit += half;
-    }
-    return bit;
-  }
-};
-
-constexpr int kGroups = kNearWords / 4;
-
 // One warp's masks over the near window, a bit for each token.
 struct ContextScan {
   alignas(16) uint32_t classes[kClasses][kNearWords];
   union {
-    uint32_t equal[4][1 + kNearWords];  // To the k-th token from the tail's end. Word 0 is zero.
-    uint16_t through[kClasses][kGroups];  // How many bits a class has, in groups from the end.
+    uint32_t equal[4][1 + kNearWords];   // To the k-th token from the tail's end. Word 0 is zero.
+    uint16_t through[kClasses][kLanes];  // See QuadMask.
   };
 };
 
@@ -162,7 +133,7 @@ struct ContextSource {
                   ContextMatches& matches) const {
     // A CPU goes on to the end of a vector. The words beyond the context are masked below.
     const int words = Warp::kIsSerial ? (near_words() + 7) & ~7 : near_words();
-    const int groups = (words + 3) / 4;
+    const int quads = (words + 3) / 4;
     warp.for_each<kTail>(kTail, [&](int i) { matches.tail[i] = short_hash(tail[i]); });
     warp.for_each<4>(4, [&](int k) { scan.equal[k][0] = 0; });
     // A GPU's lane compares four words with all four hashes; a CPU's loop vectorises by itself.
@@ -171,7 +142,7 @@ struct ContextSource {
       uint32_t wanted[kAtOnce];
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) wanted[k] = short_hash(tail[kTail - 1 - first - k]);
-      warp.for_each<kGroups>(Warp::kIsSerial ? words : groups, [&](int i) {
+      warp.for_each<kNearQuads>(Warp::kIsSerial ? words : quads, [&](int i) {
         uint32_t differing[kAtOnce * kAtOnce] = {};
 #pragma unroll
         for (int b = 0; b < kPlanes; ++b) {
@@ -191,7 +162,7 @@ struct ContextSource {
 
     // The context's last token has no successor yet.
     const int scanned = text.length - 1 - near_begin();
-    warp.for_each<kNearWords>(4 * groups, [&](int word) {
+    warp.for_each<kNearWords>(4 * quads, [&](int word) {
       const auto shifted = [&](int k) {
         return scan.equal[k][1 + word] << k | scan.equal[k][word] >> (32 - k);
       };
@@ -205,9 +176,9 @@ struct ContextSource {
     warp.sync();
 
     if constexpr (Warp::kIsSerial) {
-      for (int kind = 0; kind < kClasses; ++kind) list_in_turn(scan, kind, groups, matches);
+      for (int kind = 0; kind < kClasses; ++kind) list_in_turn(scan, kind, quads, matches);
     } else {
-      list_side_by_side(warp, scan, groups, matches);
+      list_side_by_side(warp, scan, quads, matches);
     }
   }
 
@@ -258,8 +229,10 @@ struct ContextSource {
     using namespace feature;
     const Tallies& tallies = candidates.tallies;
     const int count = candidates.count(), end = text.length + depth;
-    const uint32_t totals = warp.sum<kCandidates>(count, [&](int i) { return tallies.occurrences[i]; });
-    const Occurrence best = {warp.max<kCandidates>(count, [&](int i) { return tallies.best_occurrence[i]; })};
+    const uint32_t totals =
+        warp.sum<kCandidates>(count, [&](int i) { return tallies.occurrences[i]; });
+    const Occurrence best = {
+        warp.max<kCandidates>(count, [&](int i) { return tallies.best_occurrence[i]; })};
     float scales[kClasses];
 #pragma unroll
     for (int kind = 0; kind < kClasses; ++kind) scales[kind] = inverse(totals >> 8 * kind & 255);
@@ -296,7 +269,9 @@ struct ContextSource {
   DG_FN void find_anchors(const Block& block, const int32_t* tail) {
     const Text context = text;
     const uint32_t begin = near_begin();
-    const auto stripe_of = [&](uint32_t last) { return last < begin ? last / 8 % kAnchors : kAnchors; };
+    const auto stripe_of = [&](uint32_t last) {
+      return last < begin ? last / 8 % kAnchors : kAnchors;
+    };
     // A thread of a GPU meets two neighbouring stripes at most, and remembers its best of each.
     uint32_t even_best = 0, odd_best = 0;
     block.for_each_equal(context.tokens, context.length - 1, tail[kTail - 1], [&](int last) {
@@ -324,15 +299,15 @@ struct ContextSource {
   }
 
   // Lists the highest bits of a class's mask, with one thread.
-  static DG_FN void list_in_turn(const ContextScan& scan, int kind, int groups,
+  static DG_FN void list_in_turn(const ContextScan& scan, int kind, int quads,
                                  ContextMatches& matches) {
     const uint32_t* mask = scan.classes[kind];
     int found = 0;
-    for (int first = (4 * groups - 1) & ~31; first >= 0 && found < kPerClass; first -= 32) {
+    for (int first = (4 * quads - 1) & ~31; first >= 0 && found < kPerClass; first -= 32) {
       const int32_t* words = reinterpret_cast<const int32_t*>(mask + first);
       const uint32_t empty = equal_bits16(words, 0) | equal_bits16(words + 16, 0) << 16;
       // One loop without inner branches: a mispredicted one costs more than a turn.
-      uint32_t left = ~empty & low_bits(4 * groups - first), taken = 0;
+      uint32_t left = ~empty & low_bits(4 * quads - first), taken = 0;
       for (; left && found < kPerClass; ++found) {
         const int word = 31 - leading_zeros(left);
         const uint32_t bits = mask[first + word] ^ taken;
@@ -345,34 +320,24 @@ struct ContextSource {
     matches.counts[kind] = found;
   }
 
-  // The same for all classes, with a lane for each place in the lists. It searches the groups'
-  // running counts for its bit, and so takes as long however the bits fall.
-  static DG_FN void list_side_by_side(const Warp& warp, ContextScan& scan, int groups,
+  // The same for all classes, with a lane for each place in the lists.
+  static DG_FN void list_side_by_side(const Warp& warp, ContextScan& scan, int quads,
                                       ContextMatches& matches) {
-    const auto group_of = [&](int kind, int from_end) {
-      return reinterpret_cast<const WordGroup*>(scan.classes[kind])[greater(groups - 1 - from_end, 0)];
-    };
+    const auto mask_of = [&](int kind) { return QuadMask{scan.classes[kind], quads}; };
 #pragma unroll
-    for (int kind = 0; kind < kClasses; kind += 2) {
-      const auto through = warp.running_sum(warp.map<kGroups>([&](int i) {
-        return i < groups ? group_of(kind, i).count() | group_of(kind + 1, i).count() << 16 : 0;
+    for (int kind = 0; kind < kClasses; kind += 2) {  // One running sum serves two classes.
+      const auto through = warp.running_sum(warp.map<kLanes>([&](int i) {
+        return mask_of(kind).count_from_end(i) | mask_of(kind + 1).count_from_end(i) << 16;
       }));
-      warp.for_each<kGroups>(kGroups, [&](int i) {
+      warp.for_each<kLanes>(kLanes, [&](int i) {
         scan.through[kind][i] = through[i], scan.through[kind + 1][i] = through[i] >> 16;
       });
     }
     warp.sync();
-    warp.for_each<kClasses * kPerClass>(kClasses * kPerClass, [&](int place) {
+    warp.for_each<kClasses * kPerClass>(kClasses * kPerClass, [&](uint32_t place) {
       const int kind = place / kPerClass, rank = place % kPerClass;
-      int from_end = 0, skipped = 0;
-#pragma unroll
-      for (int step = kGroups / 2; step > 0; step /= 2) {
-        const int through = scan.through[kind][from_end + step - 1];
-        if (through <= rank) from_end += step, skipped = through;
-      }
-      const int bit = group_of(kind, from_end).highest_bit_after(rank - skipped);
-      matches.lasts[place] = 128 * (groups - 1 - from_end) + bit;
-      if (!rank) matches.counts[kind] = lesser<int>(scan.through[kind][kGroups - 1], kPerClass);
+      matches.lasts[place] = mask_of(kind).ranked_bit(scan.through[kind], rank);
+      if (!rank) matches.counts[kind] = lesser<int>(scan.through[kind][kLanes - 1], kPerClass);
     });
   }
 

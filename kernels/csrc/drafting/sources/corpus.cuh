@@ -1,8 +1,8 @@
 // Drafts from the named corpora. Their counts are pooled, so it does not matter how text is split
 // among them. One that has been predicting clearly worse than the best speaks only on long matches.
 //
-// A tree consults at most kPooledCorpora, each with a team of lanes. Where a request sees more, a thread each
-// tries them on the root, and those that match most are pooled for the step.
+// A tree consults at most kPooledCorpora, each with a team of lanes. Where a request sees more, a
+// thread each tries them on the root, and those that match most are pooled for the step.
 #pragma once
 
 #include "drafting/sources/trie_walk.cuh"
@@ -128,7 +128,8 @@ struct CorpusSource {
       const auto item_of = [&](int lane) { return matches.listed[first + lane / kTopSuccessors]; };
       const auto find = [&](int lane) {
         const uint32_t item = item_of(lane);
-        const uint32_t word = matches.successors[item].at(tries[item % kPooledCorpora], lane % kTopSuccessors);
+        const uint32_t word =
+            matches.successors[item].at(tries[item % kPooledCorpora], lane % kTopSuccessors);
         const uint32_t count = word >> kTokenBits;
         return Offer{count ? static_cast<int32_t>(word & kTokenMask) : -1, count, item};
       };

@@ -65,6 +65,8 @@ DG_FN void prefetch_set(const HistorySet& set) { prefetch(set.tags), prefetch(se
 struct HistorySource {
   HistoryKey keys[kHistoryLevels];
   uint32_t ways[kHistoryLevels];  // A bit for each way that holds the level's context.
+  // A GPU fetches a set's words with its tags, rather than wait a second time.
+  alignas(16) uint32_t copies[kHistoryLevels][kWays];
 
   DG_FN void aim(const HistoryTable& table, int level, ContextHash hash) {
     keys[level] = hash.key(table.set_count);
@@ -73,17 +75,38 @@ struct HistorySource {
 
   // Returns the deepest level found, plus one, from `lowest` to below `levels`.
   DG_FN int find(const Warp& warp, const HistoryTable& table, int lowest, int levels) {
-    const uint32_t found = warp.ballot(levels, [&](int level) {
-      if (level < lowest) return 0u;
-      return ways[level] = equal_bits16(table.sets[keys[level].set].tags, keys[level].tag);
-    });
-    warp.sync();
-    return 32 - leading_zeros(found);
+    const auto is_wanted = [&](int level) { return level >= lowest && level < levels; };
+    if constexpr (Warp::kIsSerial) {
+      for (int level = lowest; level < levels; ++level) {
+        ways[level] = equal_bits16(table.sets[keys[level].set].tags, keys[level].tag);
+      }
+    } else {
+      warp.sync();
+      warp.for_each_team(kHistoryLevels, [&](const auto& team, int level) {
+        const int first = 4 * team.member();
+        uint32_t bits = 0;
+        if (is_wanted(level)) {
+          const HistorySet& set = table.sets[keys[level].set];
+          const Quad tags = Quad::at(set.tags + first), words = Quad::at(set.words + first);
+          words.store(copies[level] + first);
+          bits = tags.equal_bits(keys[level].tag) << first;
+        }
+        bits = team.sum(bits);
+        if (team.writes()) ways[level] = bits;
+      });
+      warp.sync();
+    }
+    return 32 - leading_zeros(
+                    warp.ballot(levels, [&](int level) { return level >= lowest && ways[level]; }));
+  }
+
+  DG_FN const uint32_t* words_of(const HistoryTable& table, int level) const {
+    return Warp::kIsSerial ? table.sets[keys[level].set].words : copies[level];
   }
 
   // The level's commonest token, and of those the latest.
   DG_FN int32_t commonest(const Warp& warp, const HistoryTable& table, int level) const {
-    const uint32_t* words = table.sets[keys[level].set].words;
+    const uint32_t* words = words_of(table, level);
     const uint32_t best = warp.max<kWays>(kWays, [&](int way) {
       return (ways[level] >> way & 1) * ((words[way] >> kTokenBits) * kWays + kWays - 1 - way);
     });
@@ -98,11 +121,9 @@ struct HistorySource {
     const int top = matched - 1 - first_hit;
     if (top < lowest) return;
     const uint32_t found = ways[top] | (top > lowest ? ways[top - 1] << kWays : 0);
-    const auto word_of = [&](uint32_t i) {
-      return table.sets[keys[top - i / kWays].set].words[i % kWays];
-    };
-    const uint32_t totals =
-        warp.sum_over(found, [&](uint32_t i) { return word_of(i) >> kTokenBits << i / kWays * 16; });
+    const auto word_of = [&](uint32_t i) { return words_of(table, top - i / kWays)[i % kWays]; };
+    const uint32_t totals = warp.sum_over(
+        found, [&](uint32_t i) { return word_of(i) >> kTokenBits << i / kWays * 16; });
     const float scales[2] = {inverse(totals & 0xffff), inverse(totals >> 16)};
     const auto find = [&](int i) {
       return Offer{static_cast<int32_t>(word_of(i) & kTokenMask), word_of(i) >> kTokenBits,

@@ -84,9 +84,9 @@ struct RecycledSource {
         const RecycledGuess kept = {offer.first};
         const int level = top - offer.second / 16, rank = offer.second % 16;
         const int seen = (sightings[level] > 1) + (sightings[level] > 3);
-        candidates.vote(candidate,
-                        kRecycledMass + (level * kSightings + seen) * kMasses + kept.bucket(), kRecycledRank + (level * 2 + kept.was_top()) * kCounts +
-                                       log_bucket(rank, kCounts));
+        candidates.vote(
+            candidate, kRecycledMass + (level * kSightings + seen) * kMasses + kept.bucket(),
+            kRecycledRank + (level * 2 + kept.was_top()) * kCounts + log_bucket(rank, kCounts));
         candidates.credit(candidate, Credit::pack(kFromRecycled, level + 1));
         if (!rank) candidates.vote(kPosition, kRecycledBest + level * kMasses + kept.bucket());
       });

@@ -42,8 +42,10 @@ struct TrieNode {
     const int32_t* row = trie.nodes + 3 * static_cast<int64_t>(target);
     const int32_t first = greater(row[1], 0);
     const int32_t end = greater(lesser<int32_t>(row[4], trie.successor_count), first);
-    return {greater(row[0], 0), lesser<int32_t>(row[3], trie.edge_count),
-            {first, lesser(end - first, kTopSuccessors)}, static_cast<uint32_t>(row[2])};
+    return {greater(row[0], 0),
+            lesser<int32_t>(row[3], trie.edge_count),
+            {first, lesser(end - first, kTopSuccessors)},
+            static_cast<uint32_t>(row[2])};
   }
 
   // Whether all occurrences of the context go on alike.
@@ -53,7 +55,8 @@ struct TrieNode {
 // An interpolation search of the edges from `low` to below `high`, in which the team reads a window
 // of neighbours at each probe. Returns 0, the root, if none has the key.
 template <class Team>
-DG_FN int32_t child_of(const Team& team, const Trie& trie, int32_t low, int32_t high, uint32_t key) {
+DG_FN int32_t child_of(const Team& team, const Trie& trie, int32_t low, int32_t high,
+                       uint32_t key) {
   high = greater(high, low);
   // Keys are uniform, so a difference in keys says how many edges lie between them.
   const uint32_t count = high - low;
