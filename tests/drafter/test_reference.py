@@ -10,10 +10,11 @@ from draftgram.corpus.store.table import Counter
 from draftgram.kernels.drafting.state import TUNING, download
 from draftgram.kernels.hints import JUMP
 from tests.drafter.tools import VOCAB, commit, ints, natural_text, propose, small_drafter
+from tests.gpu.scenarios import flawed_repeats
 from tests.reference import drafter as reference
 from tests.reference import rounds
 from tests.reference.history import History, Recycled
-from tests.reference.predictor import Hint
+from tests.reference.scorer import Hint
 from tests.reference.sources import Corpus, Cursor
 
 
@@ -77,14 +78,10 @@ class Twin:
         for slot, tokens in rows.items():
             request = self.requests[slot]
             if tokens and (tree := self.trees.pop(slot, None)):
-                for node in (
-                    n for n in tree if n.prediction and n.path == tokens[:-1][: len(n.path)]
-                ):
+                for node in (n for n in tree if n.scoring and n.path == tokens[:-1][: len(n.path)]):
                     seed = ((self.tick * 8 + slot) * 64 + len(node.path)) * 64
-                    reference.add_gradients(
-                        gradients, node.prediction, tokens[len(node.path)], seed
-                    )
-                root = tree[0].prediction
+                    reference.add_gradients(gradients, node.scoring, tokens[len(node.path)], seed)
+                root = tree[0].scoring
                 for corpus, levels in zip(root.step.pool.corpora, root.levels, strict=True):
                     trials.append((corpus, tokens[0] in levels[-1].counts))
                 pace = 256 * min(len(tokens), 8)
@@ -155,6 +152,27 @@ def test_a_context_beyond_the_near_window_equals_the_reference(device):
     twin.check_propose([1, 2])
     twin.check_commit({1: text[120:123]})
     twin.check_propose([1])
+
+
+@pytest.mark.parametrize("period", [1, 7, 128])
+def test_text_that_repeats_with_flaws_equals_the_reference(device, period):
+    """The searches pass over most of its matches, and must still find the best."""
+    rng = np.random.default_rng(period)
+    twin = Twin(device, max_context=6001, max_nodes=4)
+    text = flawed_repeats(rng, 5600, period)
+    twin.add_request(1, text[:5500], prediction=text[3000:3200])
+    for start in range(5500, 5600, 20):
+        twin.check_propose([1])
+        twin.check_commit({1: text[start : start + 20]})
+
+
+def test_text_that_a_corpus_holds_twice_is_drafted_whole_as_in_the_reference(device):
+    text = natural_text(np.random.default_rng(4), 300, alphabet=300)
+    twin = Twin(device, max_nodes=17, chain=True)
+    twin.add_corpus("twice", [text, text])
+    twin.add_request(0, text[100:120], history=False)
+    twin.check_propose([0])
+    assert twin.trees[0][-1].path == text[120:136]
 
 
 def test_counts_too_large_for_their_fields_equal_the_reference(device):

@@ -40,6 +40,12 @@ class Run:
         return {"statuses": statuses, "stats": self.drafter.stats()}
 
 
+def flawed_repeats(rng, length, period):
+    """Matches of every length abound in it."""
+    text = np.resize(rng.integers(5, size=period), length)
+    return np.where(rng.random(length) < 0.03, 5, text).tolist()
+
+
 def every_source(device):
     run = Run(device)
     drafter, own, answer, quoted = run.drafter, run.text(30), run.text(40), run.text(30)
@@ -70,6 +76,31 @@ def long_and_short_contexts(device):
     yield run.commit([3], [[8, 9]])
     assert drafter.status[3] == dg.Status.CONTEXT_FULL
     yield run.propose([3, 1], width=2)
+
+
+def repetitive_contexts(device):
+    """Longer than a block scans at once, and at every alignment."""
+    run = Run(device, max_context=26001, max_nodes=3, chain=True)
+    texts = [
+        flawed_repeats(run.rng, 25000 + slot, period) for slot, period in enumerate((1, 7, 128, 3))
+    ]
+    for slot, text in enumerate(texts):
+        run.drafter.add_request(slot, text[:-9], prediction=text[:200])
+    yield run.propose([0, 1, 2, 3])
+    yield run.commit([0, 1, 2, 3], [text[-9:] for text in texts])
+    yield run.propose([0, 1, 2, 3])
+
+
+def pools_of_every_size(device):
+    """Each size shares out a warp's lanes in its own way. Nodes have many more edges than lanes."""
+    run = Run(device, max_requests=5, max_nodes=10, max_corpora=5, chain=True)
+    texts = [[token for other in run.text(400) for token in (3, other)] for _ in range(5)]
+    for number, text in enumerate(texts):
+        run.drafter.corpora.add(str(number), [text] * (2 - number % 2))
+    for slot, text in enumerate(texts):
+        names = [str(number) for number in range(slot + 1)]
+        run.drafter.add_request(slot, text[100 : 120 + slot], corpora=names, history=False)
+    yield run.propose(list(range(5)))
 
 
 def grammar_hints(device):
@@ -237,6 +268,8 @@ def grammar_feed(device):
 SCENARIOS = [
     every_source,
     long_and_short_contexts,
+    repetitive_contexts,
+    pools_of_every_size,
     grammar_hints,
     sizes_and_budgets,
     bad_rows,

@@ -4,7 +4,7 @@ import numpy as np
 
 from draftgram.kernels.drafting import network
 from tests.reference.history import f32
-from tests.reference.predictor import SIGNS, scramble
+from tests.reference.scorer import SIGNS, scramble
 
 ERROR_UNITS = 32
 
@@ -23,7 +23,7 @@ def trim(probs, budget, costs=None):
 
 
 def add_gradients(gradients, seen, truth, seed):
-    """Adds the slopes of one Prediction's log-likelihood to a dict, by row."""
+    """Adds the slopes of one Scoring's log-likelihood to a dict, by row."""
     for number, (token, odds) in enumerate(seen.odds.items()):
         error = f32(token == truth) - f32(odds) * seen.to_prob
         rounded = int(error * f32(ERROR_UNITS << 16)) + (scramble(seed + number) >> 16) >> 16

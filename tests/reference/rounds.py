@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tests.reference.history import ORDERS, f32
-from tests.reference.predictor import Hint, Merged, Prediction, bits
+from tests.reference.scorer import Hint, Merged, Scoring, bits
 from tests.reference.sources import OWN_CONTEXT, PREDICTION, Pool, Recent, agreement, run_length
 from tests.reference.trie_build import ORDERS as CORPUS_ORDERS
 
@@ -102,10 +102,10 @@ class Node:
     reach: int
     origin: Any = None
     task: int | None = None
-    prediction: Prediction | None = None
+    scoring: Scoring | None = None
 
 
-def worth_of(length):
+def continuation_prob(length):
     return f32((0.3, 0.45, 0.55, 0.7, 0.85, 0.93)[bisect((2, 3, 4, 8, 16), length)])
 
 
@@ -140,7 +140,9 @@ def guesses(step, node):
     while True:
         text, led = step.context + path, None
         if hasattr(lead.text, "levels"):
-            certain = [level for level in lead.text.levels(text[-16:])[1:] if len(level.counts) == 1]
+            certain = [
+                level for level in lead.text.levels(text[-16:])[1:] if len(level.counts) == 1
+            ]
             if certain:
                 (led,), places = certain[0].counts, certain[0].places
                 lead = Lead(*places[0], lead.length) if len(places) == 1 else lead
@@ -152,7 +154,7 @@ def guesses(step, node):
                 lead.text != OWN_CONTEXT or not len(step.context) <= lead.position < len(text) - 32
             )
             led = source[lead.position] if lead.position < len(source) and in_reach else None
-        token, worth = led, f32(0) if led is None else worth_of(lead.length)
+        token, worth = led, f32(0) if led is None else continuation_prob(lead.length)
         if step.salt and (led is None or (not history_is_behind and lead.length < 18)):
             orders = [order for order in ORDERS if order > (0 if led is None else lead.length)]
             found = [
@@ -160,7 +162,7 @@ def guesses(step, node):
             ]
             if not (history_is_behind := not found):
                 order, counts = found[-1]
-                token, worth = max(counts, key=counts.get), worth_of(order)
+                token, worth = max(counts, key=counts.get), continuation_prob(order)
         for child in step.merged_children(path):
             if child.rank == 0 and child.worth > worth:
                 token, worth = child.token, child.worth
@@ -178,19 +180,19 @@ def plan(tree, floor, limit):
     """How many of a round's eight tasks each node gets, by its place in the tree."""
     promises, shares = {}, {}
     for i, node in enumerate(tree):
-        promise = node.prob * worth_of(node.reach)
+        promise = node.prob * continuation_prob(node.reach)
         if node.task is None and len(node.path) < limit - 1 and min(node.prob, 2 * promise) > floor:
             promises[i] = promise
     while promises and sum(shares.values()) < 8:
         i = max(promises, key=lambda i: (bits(promises[i]) // 64, -i))
         shares[i], promise = shares.get(i, 0) + 1, promises.pop(i)
         if promise > floor and len(tree[i].path) + shares[i] < limit - 1:
-            promises[i] = promise * worth_of(tree[i].reach + shares[i])
+            promises[i] = promise * continuation_prob(tree[i].reach + shares[i])
     return shares
 
 
 def children(step, node, chain):
-    seen = node.prediction
+    seen = node.scoring
     for token in [max(seen.odds, key=seen.odds.get)] if chain and seen.odds else seen.odds:
         chance = f32(seen.odds[token]) * (seen.to_prob * step.discount)
         prob = np.int32(bits(min(node.prob * chance, node.prob)) & ~3).view(f32)
@@ -215,7 +217,7 @@ def propose(step, limit, chain):
             node, guessed = tree[i], guesses(step, tree[i])
             reach = 32 if node.origin in ("grammar", "merged") else node.reach
             for k in range(count):
-                node.task, node.prediction = task + k, Prediction(step, node.path, reach + k)
+                node.task, node.scoring = task + k, Scoring(step, node.path, reach + k)
                 below = list(children(step, node, chain))
                 found += below
                 token = next(guessed, None)

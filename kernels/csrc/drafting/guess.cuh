@@ -1,45 +1,35 @@
-// Guesses how a node goes on, without scoring anything, so that a whole path can be predicted at
-// once.
+// Guesses how a node goes on, by a quick look, so that a whole path can be scored at once.
 #pragma once
 
-#include "drafting/predictor.cuh"
+#include "drafting/plan.cuh"
+#include "drafting/scorer.cuh"
 
 namespace dg {
 
-// The chance that a match of this length goes on for one more token.
-DG_FN float worth_of(int length) {
-  // Selections, since a chain of conditions compiles to branches.
-  float worth = length >= 2 ? 0.45f : 0.3f;
-  worth = length >= 3 ? 0.55f : worth;
-  worth = length >= 4 ? 0.7f : worth;
-  worth = length >= 8 ? 0.85f : worth;
-  return length >= 16 ? 0.93f : worth;
-}
-
 struct Guess {
   int32_t token;  // Or -1.
-  float worth;
+  float prob;
 };
 
-// One warp's path of guesses. The predictor's tail, from `steps` on, ends with the path.
+// One warp's path of guesses. The scorer's tail, from `steps` on, ends with the path.
 struct Guesser {
   const Warp& warp;
   const DrafterState& state;
-  const Survey& survey;
-  Predictor& workspace;
+  const RequestSources& sources;
+  Scorer& workspace;
   Lead lead;
   int steps = 0;
   bool history_is_behind = false;  // Then it stays behind, for as long as the lead holds.
 
   DG_FN Guess next(const Place& place) {
     const int32_t led = follow_lead(place.depth);
-    Guess guess = {led, led < 0 ? 0.0f : worth_of(lead.length)};
-    if (survey.salt && (led < 0 || (!history_is_behind && lead.length < kLongestOrder))) {
+    Guess guess = {led, led < 0 ? 0.0f : continuation_prob(lead.length)};
+    if (sources.salt && (led < 0 || (!history_is_behind && lead.length < kLongestOrder))) {
       history_is_behind = !ask_history(led < 0 ? 0 : lead.length, guess);
     }
-    const int child = survey.merged.best_child(warp, place.merged_node);
-    if (child >= 0 && survey.merged.worth(child) > guess.worth) {
-      guess = {survey.merged.tokens[child], survey.merged.worth(child)};
+    const int child = sources.merged.best_child(warp, place.merged_node);
+    if (child >= 0 && sources.merged.first_child_prob(child) > guess.prob) {
+      guess = {sources.merged.tokens[child], sources.merged.first_child_prob(child)};
     }
     if (place.hint.forced >= 0) guess = {place.hint.forced, 1.0f};
     if (!is_token(state, guess.token) || !place.hint.allows(guess.token)) return {-1, 0.0f};
@@ -58,8 +48,8 @@ struct Guesser {
   DG_FN int32_t follow_lead(int depth) {
     if (lead.text == Lead::kNone) return -1;
     if (lead.text >= Lead::kCorpus)
-      return follow_corpus(survey.corpora.tries[lead.text - Lead::kCorpus]);
-    const Text text = survey.followers[lead.text].text;
+      return follow_corpus(sources.corpora.tries[lead.text - Lead::kCorpus]);
+    const Text text = sources.followers[lead.text].text;
     if (lead.position < text.length) return text.tokens[lead.position];
     // Text that repeats itself runs on into the drafts.
     const int back = text.length + depth - lead.position;
@@ -83,12 +73,13 @@ struct Guesser {
   DG_FN bool ask_history(int length, Guess& guess) {
     HistorySource& history = workspace.history;
     const int lowest = lesser(length, 4) + 1 + (length >= 6) + (length >= 10);
-    for_each_level(warp, survey.salt, tail(), [&](int level, ContextHash hash) {
+    for_each_level(warp, sources.salt, tail(), [&](int level, ContextHash hash) {
       if (level >= lowest) history.aim(state.history, level, hash);
     });
     const int level = history.find(warp, state.history, lowest, kHistoryLevels) - 1;
     if (level < 0) return false;
-    guess = {history.commonest(warp, state.history, level), worth_of(history_order(level))};
+    guess = {history.commonest(warp, state.history, level),
+             continuation_prob(history_order(level))};
     return true;
   }
 };

@@ -1,12 +1,11 @@
-// What `propose` keeps of a few rows' predictions, so that `commit` can learn without repeating
-// them.
+// What `propose` keeps of a few rows' scoring, so that `commit` can learn without repeating it.
 #pragma once
 
 #include "drafting/sources/corpus.cuh"
 
 namespace dg {
 
-// A task is the prediction of one node's children. See drafting/rounds.cuh.
+// A task is the scoring of one node's children. See drafting/rounds.cuh.
 constexpr int kTasksARound = 8;
 constexpr int kMaxTasks = kTasksARound * (kMaxNodes / kTasksARound + 1);
 
@@ -15,7 +14,7 @@ constexpr int kLessons = 8;
 // A lesson waits this many commits for its own, which a pipelined engine makes late.
 constexpr int kLessonPatience = 8;
 
-// One prediction.
+// One task.
 struct Example {
   int32_t count;
   int32_t vote_count;
@@ -32,7 +31,7 @@ struct Lesson {
   int32_t length;  // Of the context.
   int64_t tick;
   uint64_t drafts[kMaxNodes];
-  int32_t examples[kMaxNodes];  // For each node, or -1 if it was not predicted.
+  int32_t examples[kMaxNodes];  // For each node, or -1 if it was not scored.
   // What each source offered at the root, by which it is trusted.
   int32_t merged_token;
   int32_t corpus_count;

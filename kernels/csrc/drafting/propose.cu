@@ -97,7 +97,7 @@ DG_FN void propose(const Block& block, const ProposeArgs& args, ProposeShared& s
   const int64_t tick = *state.clock >> kTickBits;
   Lesson* claimed = claim_lesson(block, args, slot, tick);
   const bool sound =
-      shared.rounds.survey.take(block, state, slot, context, args.hints, args.merged);
+      shared.rounds.sources.prepare(block, state, slot, context, args.hints, args.merged);
   // What outlasts the rounds waits in shared memory, since they need every register.
   block.once([&] {
     shared.slot = slot, shared.status = sound ? kRunning : kBadTree;

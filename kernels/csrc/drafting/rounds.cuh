@@ -1,8 +1,8 @@
 // Grows one request's tree in a few rounds. Each round:
 //
-//   1. plan     shares the warps among the unexpanded nodes, by what each is likely to yield;
-//   2. guess    extends each such node by a path of guesses, one for each further warp that it got;
-//   3. predict  scores the children of all these nodes side by side, a warp each;
+//   1. plan     shares out the tasks among the unexpanded nodes, by what each is likely to yield;
+//   2. guess    extends each such node by a path of guesses, one for each further task that it got;
+//   3. score    gives the probabilities of all these nodes' children, side by side;
 //   4. select   keeps the best tree so far.
 #pragma once
 
@@ -14,11 +14,9 @@ namespace dg {
 
 constexpr int kLeastRounds = 3;
 // A path of guesses ends where its chance of being right falls below this.
-constexpr float kLeastWorth = 0.05f;
-// A node is expanded only if a child this many times likelier than expected would get in.
-constexpr float kHope = 2.0f;
+constexpr float kLeastPathProb = 0.05f;
 
-// Enough to predict every node, and a round for wrong guesses. The batch waits for its slowest row.
+// Enough to score every node, and a round for wrong guesses. The batch waits for its slowest row.
 DG_FN int rounds_for(int nodes) {
   return greater((nodes + kTasksARound - 1) / kTasksARound + 1, kLeastRounds);
 }
@@ -38,17 +36,17 @@ struct Growth {
   DG_FN Node* tree() const { return shared.trees[round % 2]; }
   DG_FN int first_task() const { return round * kTasksARound; }
 
-  // After the survey. Ends with a barrier.
+  // After `sources.prepare`. Ends with a barrier.
   DG_FN void run(int32_t root, int64_t slot) {
     block.for_each(Rounds::kBins, [&](int bin) { shared.bins[bin] = 0; });
     block.for_each_warp(1, [&](const Warp& warp, int) { plant(warp, root, slot); });
     for (; round < rounds_for(limit); ++round) {
       block.for_each_warp(1, [&](const Warp& warp, int) { plan(warp); });
       block.sync();
-      if (!shared.path_count) return;
-      block.for_each_warp(shared.path_count, [&](const Warp& warp, int i) { guess(warp, i); });
+      if (!shared.plan.path_count) return;
+      block.for_each_warp(shared.plan.path_count, [&](const Warp& warp, int i) { guess(warp, i); });
       block.sync();
-      predict();
+      score();
       select();
     }
   }
@@ -69,9 +67,9 @@ struct Growth {
     return prob;
   }
 
-  DG_FN float chance_of(const Predictor& predictor, int candidate) const {
-    return static_cast<float>(static_cast<int32_t>(predictor.scored.odds[candidate])) *
-           (predictor.to_prob * shared.survey.discount);
+  DG_FN float chance_of(const Scorer& scorer, int candidate) const {
+    return static_cast<float>(static_cast<int32_t>(scorer.scored.odds[candidate])) *
+           (scorer.to_prob * shared.sources.discount);
   }
 
   // No node in a later bin can be in the tree.
@@ -95,26 +93,26 @@ struct Growth {
   }
 
   DG_FN Place place_of(const Task& task) const {
-    return {task.depth, shared.survey.hints.at(state, hints, task.hint_node), task.merged_node,
+    return {task.depth, shared.sources.hints.at(state, hints, task.hint_node), task.merged_node,
             task.reach};
   }
 
   DG_FN Task task_below(const Warp& warp, const Task& above, int parent, int32_t token) const {
-    const int hint_node = shared.survey.hints.child(warp, state, hints, above.hint_node, token);
+    const int hint_node = shared.sources.hints.child(warp, state, hints, above.hint_node, token);
     return {token,
             0.0f,
             static_cast<int16_t>(hint_node),
-            static_cast<int8_t>(shared.survey.merged.child(warp, above.merged_node, token)),
+            static_cast<int8_t>(shared.sources.merged.child(warp, above.merged_node, token)),
             static_cast<int8_t>(parent),
             static_cast<int8_t>(above.depth + 1),
             static_cast<int8_t>(above.reach + 1),
             static_cast<int8_t>(above.guesses + 1)};
   }
 
-  // Makes a predictor's tail end with the path to a task.
+  // Makes a scorer's tail end with the path to a task.
   DG_FN void follow_path(const Warp& warp, int number, int32_t* tail) const {
     const int depth = lesser<int>(shared.tasks[number].depth, kTail);
-    warp.for_each<kTail>(kTail - depth, [&](int i) { tail[i] = shared.survey.tail()[i + depth]; });
+    warp.for_each<kTail>(kTail - depth, [&](int i) { tail[i] = shared.sources.tail()[i + depth]; });
     // A planned task and those guessed from it have consecutive numbers, so they are copied at
     // once.
 #pragma unroll 1
@@ -128,77 +126,39 @@ struct Growth {
   }
 
   DG_FN void plant(const Warp& warp, int32_t root, int64_t slot) const {
-    const Survey& survey = shared.survey;
-    const Text context = survey.context.text;
-    const int hint_node = survey.hints.size
-                              ? survey.hints.reach(warp, state, hints, hints.lengths[slot], context)
-                              : -1;
+    const RequestSources& sources = shared.sources;
+    const Text context = sources.context.text;
+    const int hint_node =
+        sources.hints.size ? sources.hints.reach(warp, state, hints, hints.lengths[slot], context)
+                           : -1;
     warp.once([&] {
-      uint32_t best = survey.context.root_lead;
+      uint32_t best = sources.context.root_lead;
       for (int kind = 0; kind < kFollowedTexts; ++kind) {
-        best = greater(best, survey.followers[kind].root_lead(kind, context.length));
+        best = greater(best, sources.followers[kind].root_lead(kind, context.length));
       }
       const Lead lead = Lead::unpack(best);
       tree()[0] = {Draft::pack(1.0f, 0, root, 0),    lead.position, static_cast<int8_t>(lead.text),
                    static_cast<int8_t>(lead.length), kTail,         -1};
-      shared.tasks[0] = Task::root(root, hint_node, survey.merged.size ? 0 : -1);
+      shared.tasks[0] = Task::root(root, hint_node, sources.merged.size ? 0 : -1);
     });
     warp.sync();
   }
 
-  // Each warp in turn goes to the path that promises most. A path's promise is the probability
-  // that it expects of its next node.
   DG_FN void plan(const Warp& warp) const {
-    const Node* nodes = tree();
-    const float least = floor();
-    // A bid is read and written by its node's lane alone, so the turns need no barrier.
-    warp.for_each<kMaxNodes>(size, [&](int node) {
-      const float prob = nodes[node].draft.prob(), promise = prob * worth_of(nodes[node].reach);
-      const int room = limit - 1 - depth_of(node);
-      const bool is_open =
-          nodes[node].task < 0 && room > 0 && lesser(prob, kHope * promise) > least;
-      shared.bids[node] = {is_open ? promise : 0.0f, 0, static_cast<int8_t>(room),
-                           nodes[node].reach};
-    });
     warp.for_each<kTasksARound>(kTasksARound, [&](int i) {
       if (first_task() + i) shared.tasks[first_task() + i] = Task::none();
     });
-#pragma unroll 1
-    for (int turn = 0; turn < kTasksARound; ++turn) {
-      const int node = best_bidder(warp);
-      if (node < 0) break;
-      warp.in_lane_of(node, [&] {
-        Bid bid = shared.bids[node];
-        if (!bid.tasks++) bid.first_turn = turn;
-        const bool goes_on = bid.promise > least && bid.tasks < bid.room;
-        bid.promise = goes_on ? bid.promise * worth_of(bid.reach + bid.tasks) : 0.0f;
-        shared.bids[node] = bid;
-      });
-    }
-    // Paths are numbered in the order of their first turns.
-    const auto turn_bit = [&](int node) {
-      return (shared.bids[node].tasks > 0) << shared.bids[node].first_turn;
-    };
-    const uint32_t turns = warp.sum<kMaxNodes>(size, turn_bit);
-    warp.for_each<kMaxNodes>(size, [&](int node) {
-      if (turn_bit(node)) shared.path_nodes[popcount(turns & (turn_bit(node) - 1))] = node;
+    shared.plan.make(warp, size, floor(), [&](int index) {
+      const Node& node = tree()[index];
+      const int room = node.task < 0 ? limit - 1 - depth_of(index) : 0;
+      return Bidder{node.draft.prob(), node.reach, room};
     });
-    warp.once([&] { shared.path_count = popcount(turns); });
-  }
-
-  // The node that promises most, and of equals the first; or -1. The node's number takes the place
-  // of a promise's lowest bits, so that one maximum finds both.
-  DG_FN int best_bidder(const Warp& warp) const {
-    constexpr uint32_t kLast = kMaxNodes - 1;
-    const uint32_t best = warp.max<kMaxNodes>(
-        size, [&](int node) { return (float_bits(shared.bids[node].promise) | kLast) - node; });
-    return best > kLast ? static_cast<int>(kLast - best % kMaxNodes) : -1;
   }
 
   DG_FN void guess(const Warp& warp, int path) const {
-    const auto tasks_of = [&](int i) { return shared.bids[shared.path_nodes[i]].tasks; };
-    int number = first_task() + warp.sum<kTasksARound>(path, tasks_of);
-    const int index = shared.path_nodes[path], last = number + tasks_of(path) - 1;
+    const Plan& plan = shared.plan;
+    int number = first_task() + plan.tasks_before(warp, path);
+    const int index = plan.nodes[path], last = number + plan.tasks_of(path) - 1;
     const Draft draft = tree()[index].draft;
     Task task = shared.tasks[draft.parent()];
     if (index) task = task_below(warp, task, draft.parent(), draft.token());
@@ -210,43 +170,43 @@ struct Growth {
     warp.once([&] { shared.tasks[number] = task, tree()[index].task = number; });
     if (number == last) return;
 
-    Predictor& workspace = shared.predictors[path];
+    Scorer& workspace = shared.scorers[path];
     warp.sync();
     follow_path(warp, number, workspace.tail);
     warp.sync();
     const Node& node = tree()[index];
     Guesser guesser = {warp,
                        state,
-                       shared.survey,
+                       shared.sources,
                        workspace,
                        {node.lead_text, node.lead_position, node.lead_length}};
-    for (float worth = 1.0f; number < last; ++number) {
+    for (float path_prob = 1.0f; number < last; ++number) {
       const Guess guessed = guesser.next(place_of(task));
-      worth *= guessed.worth;
-      if (worth < kLeastWorth) return;
+      path_prob *= guessed.prob;
+      if (path_prob < kLeastPathProb) return;
       task = task_below(warp, task, number, guessed.token);
       warp.once([&] { shared.tasks[number + 1] = task; });
     }
   }
 
   // Ends with a barrier.
-  DG_FN void predict() const {
+  DG_FN void score() const {
     const auto if_needed = [&](auto stage) {
       return [this, stage](const Warp& warp, int i) {
-        if (shared.predictors[i].is_needed) stage(warp, i, shared.predictors[i]);
+        if (shared.scorers[i].is_needed) stage(warp, i, shared.scorers[i]);
       };
     };
     const auto place = [&](int i) { return place_of(shared.tasks[first_task() + i]); };
     block.template in_stages<kTasksARound>(
         [&](const Warp& warp, int i) { begin_task(warp, i); },
-        side_by_side(if_needed([&](const Warp& warp, int i, Predictor& predictor) {
-                       predictor.look_up(warp, state, shared.survey, place(i));
+        side_by_side(if_needed([&](const Warp& warp, int i, Scorer& scorer) {
+                       scorer.look_up(warp, state, shared.sources, place(i));
                      }),
-                     if_needed([&](const Warp& warp, int i, Predictor& predictor) {
-                       predictor.gather_own(warp, state, shared.survey, place(i));
+                     if_needed([&](const Warp& warp, int i, Scorer& scorer) {
+                       scorer.gather_own(warp, state, shared.sources, place(i));
                      })),
-        if_needed([&](const Warp& warp, int i, Predictor& predictor) {
-          predictor.finish(warp, state, shared.survey, place(i));
+        if_needed([&](const Warp& warp, int i, Scorer& scorer) {
+          scorer.finish(warp, state, shared.sources, place(i));
           end_task(warp, i);
         }),
         [&](const Warp& warp, int i) { count_children(warp, i); });
@@ -254,7 +214,7 @@ struct Growth {
 
   DG_FN void begin_task(const Warp& warp, int i) const {
     const int number = first_task() + i;
-    Predictor& predictor = shared.predictors[i];
+    Scorer& scorer = shared.scorers[i];
     bool is_needed = shared.tasks[number].token >= 0;
     if constexpr (Warp::kIsSerial) {
       // A CPU already knows what the tasks before found, and skips nodes that cannot be in the
@@ -265,50 +225,51 @@ struct Growth {
           warp.sum(Rounds::kBins, [&](int bin) { return shared.bins[bin] * (bin < own); });
       is_needed = prob > 0.0f && ahead < limit - 1;
     }
-    warp.once([&] { predictor.is_needed = is_needed, predictor.count = 0; });
-    if (is_needed) follow_path(warp, number, predictor.tail);
+    warp.once([&] { scorer.is_needed = is_needed, scorer.count = 0; });
+    if (is_needed) follow_path(warp, number, scorer.tail);
   }
 
   DG_FN void end_task(const Warp& warp, int i) const {
     const int number = first_task() + i;
-    Predictor& predictor = shared.predictors[i];
+    Scorer& scorer = shared.scorers[i];
     if (shared.lesson) {
-      record_example(warp, predictor, shared.examples[number]);
-      if (!number) record_root(warp, predictor, shared.survey, *shared.lesson);
+      record_example(warp, scorer, shared.examples[number]);
+      if (!number) record_root(warp, scorer, shared.sources, *shared.lesson);
     }
-    if (chain) keep_best_child(warp, predictor);
+    if (chain) keep_best_child(warp, scorer);
     if (i + 1 == kTasksARound || !shared.tasks[number + 1].guesses) return;
     Task& guessed = shared.tasks[number + 1];
-    warp.for_each(predictor.count, [&](int candidate) {
-      if (predictor.scored.tokens[candidate] == guessed.token)
-        guessed.chance = chance_of(predictor, candidate);
+    warp.for_each(scorer.count, [&](int candidate) {
+      if (scorer.scored.tokens[candidate] == guessed.token)
+        guessed.chance = chance_of(scorer, candidate);
     });
   }
 
-  static DG_FN void keep_best_child(const Warp& warp, Predictor& predictor) {
+  // The candidate's number breaks ties, in the lowest bits of one key.
+  static DG_FN void keep_best_child(const Warp& warp, Scorer& scorer) {
     const auto key = [&](int i) {
-      return predictor.scored.odds[i] * kCandidates + kCandidates - 1 - i;
+      return scorer.scored.odds[i] * kCandidates + kCandidates - 1 - i;
     };
-    const uint32_t best = warp.max(predictor.count, key);
-    warp.for_each(predictor.count, [&](int i) {
-      if (key(i) != best) predictor.scored.odds[i] = 0;
+    const uint32_t best = warp.max(scorer.count, key);
+    warp.for_each(scorer.count, [&](int i) {
+      if (key(i) != best) scorer.scored.odds[i] = 0;
     });
   }
 
-  // Calls body(candidate, probability) for the children that predictor i found.
+  // Calls body(candidate, probability) for the children that scorer i found.
   template <class Body>
   DG_FN void for_each_child(const Warp& warp, int i, float parent, Body body) const {
-    const Predictor& predictor = shared.predictors[i];
+    const Scorer& scorer = shared.scorers[i];
     const float least = floor();
-    warp.for_each(predictor.count, [&](int candidate) {
-      const float prob = child_prob(parent, chance_of(predictor, candidate));
+    warp.for_each(scorer.count, [&](int candidate) {
+      const float prob = child_prob(parent, chance_of(scorer, candidate));
       if (prob > least) body(candidate, prob);
     });
   }
 
   DG_FN void count_children(const Warp& warp, int i) const {
     if (!i) warp.once([&] { shared.contender_count = size; });
-    if (!shared.predictors[i].count) return;
+    if (!shared.scorers[i].count) return;
     const float parent = prob_of(first_task() + i);
     warp.once([&] { shared.task_probs[i] = parent; });
     for_each_child(warp, i, parent,
@@ -318,62 +279,64 @@ struct Growth {
   // Ends with a barrier.
   DG_FN void select() {
     block.for_each(size, [&](int node) {
-      shared.contenders[node] = tree()[node].draft.word, shared.sources[node] = node;
+      shared.contenders[node] = tree()[node].draft.word, shared.homes[node] = node;
     });
     block.for_each_warp(kTasksARound, [&](const Warp& warp, int i) {
-      const Predictor& predictor = shared.predictors[i];
-      if (!predictor.count) return;
+      const Scorer& scorer = shared.scorers[i];
+      if (!scorer.count) return;
       const int last = last_bin(warp);
       for_each_child(warp, i, shared.task_probs[i], [&](int candidate, float prob) {
         if (bin_of(prob) > last) return;
         const int place = block_add(&shared.contender_count, 1);
-        int origin = Credit{predictor.credits[candidate]}.origin();
+        int origin = Credit{scorer.credits[candidate]}.origin();
         if (origin >= kFromCorpus)
-          origin = kFromCorpus + shared.survey.corpora.rows[origin - kFromCorpus];
+          origin = kFromCorpus + shared.sources.corpora.rows[origin - kFromCorpus];
         shared.contenders[place] =
-            Draft::pack(prob, first_task() + i, predictor.scored.tokens[candidate], origin).word;
-        shared.sources[place] = kCandidates * (1 + i) + candidate;
+            Draft::pack(prob, first_task() + i, scorer.scored.tokens[candidate], origin).word;
+        shared.homes[place] = kCandidates * (1 + i) + candidate;
       });
     });
     block.sync();
 
     const int count = shared.contender_count;
     Node* next = shared.trees[(round + 1) % 2];
-    constexpr int kAWarp = 8;
-    block.for_each_warp((count + kAWarp - 1) / kAWarp, [&](const Warp& warp, int part) {
-      warp.for_each_team(kAWarp, [&](const auto& team, int place) {
-        const int i = part * kAWarp + place;
-        if (Warp::kIsSerial && i >= count) return;
-        const uint64_t own = shared.contenders[lesser(i, count - 1)];
-        int64_t better = 0;
-        for (int other = 1 + team.member(); other < count; other += team.size()) {
-          better += shared.contenders[other] > own;
-        }
-        // The root stays first, even beside a child that is certain.
-        const int rank = (i > 0) * (1 + team.sum(better));
-        if (!team.writes() || i >= count || rank >= limit) return;
-        const int source = shared.sources[i];
-        next[rank] = source < kMaxNodes ? tree()[source] : child_node({own}, source - kCandidates);
-      });
-    });
+    // A team ranks each contender, by counting the better ones.
+    constexpr int kRankedPerWarp = 8;
+    block.for_each_warp(
+        (count + kRankedPerWarp - 1) / kRankedPerWarp, [&](const Warp& warp, int part) {
+          warp.for_each_team(kRankedPerWarp, [&](const auto& team, int place) {
+            const int i = part * kRankedPerWarp + place;
+            if (Warp::kIsSerial && i >= count) return;
+            const uint64_t own = shared.contenders[lesser(i, count - 1)];
+            int64_t better = 0;
+            for (int other = 1 + team.member(); other < count; other += team.size()) {
+              better += shared.contenders[other] > own;
+            }
+            // The root stays first, even beside a child that is certain.
+            const int rank = (i > 0) * (1 + team.sum(better));
+            if (!team.writes() || i >= count || rank >= limit) return;
+            const int home = shared.homes[i];
+            next[rank] = home < kMaxNodes ? tree()[home] : child_node({own}, home - kCandidates);
+          });
+        });
     block.sync();
     size = lesser(count, limit);
   }
 
-  DG_FN Node child_node(Draft draft, int source) const {
-    const int i = source / kCandidates, candidate = source % kCandidates;
-    const Predictor& predictor = shared.predictors[i];
-    const Credit credit = {predictor.credits[candidate]};
-    Lead lead = Lead::unpack(predictor.leads[candidate]);
+  DG_FN Node child_node(Draft draft, int home) const {
+    const int i = home / kCandidates, candidate = home % kCandidates;
+    const Scorer& scorer = shared.scorers[i];
+    const Credit credit = {scorer.credits[candidate]};
+    Lead lead = Lead::unpack(scorer.leads[candidate]);
     if (credit.origin() >= kFromCorpus) {
       const int pooled = credit.origin() - kFromCorpus;
-      const TrieHits& hits = predictor.corpora.hits[pooled];
+      const TrieHits& hits = scorer.corpora.hits[pooled];
       const bool is_deepest = order_at(hits.depth) == credit.length();
       // A walk is a dozen loads in a row, so it is only for text that no other source has.
       if (is_deepest &&
           (hits.targets[0] < 0 ||
            (lead.length < 4 && hits.depth == kLevels &&
-            TrieNode::at(shared.survey.corpora.tries[pooled], hits.targets[0]).is_certain()))) {
+            TrieNode::at(shared.sources.corpora.tries[pooled], hits.targets[0]).is_certain()))) {
         lead = {Lead::kCorpus + pooled, hits.targets[0] < 0 ? ~hits.targets[0] : -1,
                 credit.length()};
       }

@@ -1,4 +1,4 @@
-// Sums the gradients of one lesson's predictions, at the nodes that the committed tokens reached.
+// Sums the gradients of one lesson's examples, at the nodes that the committed tokens reached.
 #pragma once
 
 #include "drafting/commit/backlog.cuh"

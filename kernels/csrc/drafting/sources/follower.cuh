@@ -127,10 +127,10 @@ struct Follower {
       candidates.vote(candidate, row);
       // Near a firm cursor, a short match is worth more than its length.
       if (kind == kPrediction && unbroken && !cursor.run) reach = kTail;
-      const int worth = lesser(reach + (gap <= 4 + reach) * cursor.run / 4, kTail);
-      candidates.credit(candidate,
-                        Credit::pack(kind == kPrediction ? kFromPrediction : kFromContext, worth));
-      candidates.lead(candidate, kind, offer.first, worth);
+      const int credited = lesser(reach + (gap <= 4 + reach) * cursor.run / 4, kTail);
+      candidates.credit(
+          candidate, Credit::pack(kind == kPrediction ? kFromPrediction : kFromContext, credited));
+      candidates.lead(candidate, kind, offer.first, credited);
     };
     candidates.offer(warp, 1 | (!unbroken && gap <= kLongestEdit) << 1 | (rejoin > 0) << 2, find,
                      use);
@@ -140,8 +140,8 @@ struct Follower {
   DG_FN uint32_t root_lead(int kind, int length) const {
     const int gap = length - cursor.length;
     if (!is_active(kind, length) || gap > 4 || in_step(length) >= text.length) return 0;
-    const int worth = !cursor.run ? 8 : gap ? cursor.run / 4 : lesser(cursor.run * 2, kTail);
-    return Lead::pack(kind, in_step(length), worth);
+    const int credited = !cursor.run ? 8 : gap ? cursor.run / 4 : lesser(cursor.run * 2, kTail);
+    return Lead::pack(kind, in_step(length), credited);
   }
 
  private:

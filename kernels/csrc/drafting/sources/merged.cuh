@@ -75,7 +75,7 @@ struct MergedSource {
   }
 
   // The chance that a first child is right, for guessing alone.
-  DG_FN float worth(int node) const {
+  DG_FN float first_child_prob(int node) const {
     if (trust < 2) return trust * 0.25f;
     if (!odds[node]) return 0.65f;
     return clamp(probs[node] / greater(probs[parents[node]], 1e-30f), 0.4f, 0.98f);

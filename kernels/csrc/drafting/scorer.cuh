@@ -2,12 +2,7 @@
 #pragma once
 
 #include "drafting/network.cuh"
-#include "drafting/sources/context.cuh"
-#include "drafting/sources/corpus.cuh"
-#include "drafting/sources/follower.cuh"
-#include "drafting/sources/hints.cuh"
-#include "drafting/sources/merged.cuh"
-#include "drafting/sources/recycled.cuh"
+#include "drafting/request_sources.cuh"
 
 namespace dg {
 
@@ -22,65 +17,7 @@ constexpr int kFewCandidates = 8;
 // Forced text is nearly always right, whatever the network has seen of grammars.
 constexpr int32_t kForcedHeadStart = 9 << kWeightBits;
 
-// What a block finds out about its request once a step, for all of its warps to read.
-struct Survey {
-  ContextSource context;
-  CorpusSource corpora;
-  MergedSource merged;
-  Follower followers[kFollowedTexts];
-  HintTree hints;
-  uint64_t salt;
-  float discount;
-  int32_t pace;
-  int32_t is_recycling;
-  int32_t last_tokens[kTail + 1];  // One more than a tail, for the followers.
-
-  DG_FN const int32_t* tail() const { return last_tokens + 1; }
-
-  // Returns whether the row of `trees` is sound. Begins and ends with a barrier.
-  template <class Block>
-  DG_FN bool take(const Block& block, const DrafterState& state, int64_t slot, Text text,
-                  const Hints& all_hints, const MergedTrees& trees) {
-    DraftSlot& request = state.requests[slot];
-    block.once([&] {
-      corpora.reset();
-      salt = request.salt, hints = HintTree::of(all_hints, slot);
-      pace = pace_bucket(request.pace);
-      discount = state.tuning->discount, is_recycling = salt && state.tuning->recycling;
-      const Text prediction = {state.predictions + slot * state.max_prediction,
-                               clamp(request.prediction_length, 0, state.max_prediction)};
-      followers[kOwnContext].load(text, request.cursors[kOwnContext]);
-      followers[kPrediction].load(prediction, request.cursors[kPrediction]);
-    });
-    block.for_each(kTail + 1,
-                   [&](int i) { last_tokens[i] = text.before(text.length, kTail + 1 - i); });
-    context.load(block, text, request.prompt_length);
-    const bool sound =
-        merged.load(block, state, trees, block.index(), text.tokens[text.length - 1]);
-
-    corpora.load(block, state, slot);
-    context.search(block, tail());
-#pragma unroll 1
-    for (int kind = 0; kind < kFollowedTexts; ++kind) {
-      followers[kind].search(block, kind, last_tokens, text.length);
-    }
-    block.sync();
-
-    corpora.search(block, state.corpora, tail());
-    context.settle(block, state);
-    merged.settle(block, trees.probs);
-    block.for_each_warp(kFollowedTexts, [&](const Warp& warp, int kind) {
-      followers[kind].settle(warp, last_tokens, text.length, request.cursors[kind]);
-    });
-    block.sync();
-
-    corpora.settle(block, state.corpora);
-    block.sync();
-    return sound;
-  }
-};
-
-// A node of the tree, as the sources see it. Its tail is in the predictor.
+// A node of the tree, as the sources see it. Its tail is in the scorer.
 struct Place {
   int depth;
   Hint hint;
@@ -89,7 +26,7 @@ struct Place {
 };
 
 // One warp's workspace.
-struct alignas(32) Predictor {
+struct alignas(32) Scorer {
   // The odd stride spreads candidates over the banks of shared memory.
   typedef uint32_t Sums[kCandidates + 1][kPairs + !Warp::kIsSerial];
   struct Scored {
@@ -129,30 +66,30 @@ struct alignas(32) Predictor {
   int32_t count;
   float to_prob;  // Turns odds into probabilities.
 
-  // The token after `tail` is predicted in three calls. The first two may run side by side, since
-  // one mostly waits for memory and the other mostly computes. A barrier follows them.
+  // The tokens that may follow `tail` are scored in three calls. The first two may run side by
+  // side, since one mostly waits for memory and the other mostly computes. A barrier follows them.
 
   // Finds the tail in the sources that requests share.
-  DG_FN void look_up(const Warp& warp, const DrafterState& state, const Survey& survey,
+  DG_FN void look_up(const Warp& warp, const DrafterState& state, const RequestSources& sources,
                      const Place& place) {
     const int levels = levels_within(place.reach);
-    if (survey.salt) {
-      for_each_level(warp, survey.salt, tail, [&](int level, ContextHash hash) {
+    if (sources.salt) {
+      for_each_level(warp, sources.salt, tail, [&](int level, ContextHash hash) {
         if (level < levels) history.aim(state.history, level, hash);
-        if (survey.is_recycling) recycled.aim(state.recycled, level, hash);
+        if (sources.is_recycling) recycled.aim(state.recycled, level, hash);
       });
     }
-    if (survey.corpora.visible_count) survey.corpora.find(warp, tail, corpora);
+    if (sources.corpora.visible_count) sources.corpora.find(warp, tail, corpora);
     // A CPU does this later, when the tables' lines have come.
-    if constexpr (!Warp::kIsSerial) read_tables(warp, state, survey, place);
+    if constexpr (!Warp::kIsSerial) read_tables(warp, state, sources, place);
   }
 
   // Takes the candidates of the request's own sources, which have the first claim to a place.
-  DG_FN void gather_own(const Warp& warp, const DrafterState& state, const Survey& survey,
+  DG_FN void gather_own(const Warp& warp, const DrafterState& state, const RequestSources& sources,
                         const Place& place) {
-    const ContextSource& own = survey.context;
+    const ContextSource& own = sources.context;
     clear(warp);
-    own.find(warp, tail, scan, context);
+    own.near.find(warp, tail, scan, context);
     warp.sync();
 
     const Candidates candidates = candidates_of(state);
@@ -163,19 +100,19 @@ struct alignas(32) Predictor {
     });
 #pragma unroll 1
     for (int kind = 0; kind < kFollowedTexts; ++kind) {
-      survey.followers[kind].offer(warp, kind, tail, own.text.length + place.depth, candidates);
+      sources.followers[kind].offer(warp, kind, tail, own.text.length + place.depth, candidates);
     }
-    survey.merged.offer(warp, place.merged_node, place.depth, candidates);
+    sources.merged.offer(warp, place.merged_node, place.depth, candidates);
     own.offer(warp, tail, place.depth, context, candidates);
     own.vote(warp, place.depth, candidates);
   }
 
   // Adds the shared sources' candidates, and scores all. Ends with a warp barrier.
-  DG_FN void finish(const Warp& warp, const DrafterState& state, const Survey& survey,
+  DG_FN void finish(const Warp& warp, const DrafterState& state, const RequestSources& sources,
                     const Place& place) {
-    if constexpr (Warp::kIsSerial) read_tables(warp, state, survey, place);
-    gather_shared(warp, state, survey, place);
-    vote_on_setting(warp, state, survey, place);
+    if constexpr (Warp::kIsSerial) read_tables(warp, state, sources, place);
+    gather_shared(warp, state, sources, place);
+    vote_on_setting(warp, state, sources, place);
     warp.sync();
     const int found = gathering.numbering.count;
     warp.for_each<kCandidates>(found,
@@ -215,18 +152,18 @@ struct alignas(32) Predictor {
     return {state, gathering.numbering, gathering.tallies, credits, leads, votes, vote_count};
   }
 
-  DG_FN void read_tables(const Warp& warp, const DrafterState& state, const Survey& survey,
+  DG_FN void read_tables(const Warp& warp, const DrafterState& state, const RequestSources& sources,
                          const Place& place) {
-    const int levels = survey.salt ? levels_within(place.reach) : 0;
+    const int levels = sources.salt ? levels_within(place.reach) : 0;
     const int matched = history.find(warp, state.history, 0, levels);
-    const uint32_t found = survey.is_recycling ? recycled.find(warp, state.recycled) : 0;
+    const uint32_t found = sources.is_recycling ? recycled.find(warp, state.recycled) : 0;
     warp.once([&] { history_depth = matched, recycled_levels = found; });
   }
 
   // In the order of their claim: the history's two deepest levels, recycled guesses, the corpora,
   // the history's next two levels, and tokens that are merely frequent.
-  DG_FN void gather_shared(const Warp& warp, const DrafterState& state, const Survey& survey,
-                           const Place& place) {
+  DG_FN void gather_shared(const Warp& warp, const DrafterState& state,
+                           const RequestSources& sources, const Place& place) {
     const Candidates candidates = candidates_of(state);
     // Below the root, a token that is merely common gets in only where little else is known.
     const bool is_open = place.depth == 0 || candidates.count() + history_depth < kFewCandidates;
@@ -236,18 +173,18 @@ struct alignas(32) Predictor {
       history.offer(warp, state.history, history_depth, hit, is_open ? 0 : 1, candidates);
       if (hit > 0) continue;
       if (recycled_levels) recycled.offer(warp, state.recycled, recycled_levels, candidates);
-      if (survey.corpora.visible_count) survey.corpora.offer(warp, corpora, candidates);
+      if (sources.corpora.visible_count) sources.corpora.offer(warp, corpora, candidates);
     }
-    if (is_open) survey.context.offer_frequent(warp, candidates);
+    if (is_open) sources.context.offer_frequent(warp, candidates);
   }
 
   // The votes that no source casts: for what kind of token each candidate is, and for the position.
-  DG_FN void vote_on_setting(const Warp& warp, const DrafterState& state, const Survey& survey,
-                             const Place& place) {
+  DG_FN void vote_on_setting(const Warp& warp, const DrafterState& state,
+                             const RequestSources& sources, const Place& place) {
     using namespace feature;
     const Candidates candidates = candidates_of(state);
-    const ContextSource& own = survey.context;
-    const uint64_t salt = survey.salt;
+    const ContextSource& own = sources.context;
+    const uint64_t salt = sources.salt;
     const int length = own.text.length + place.depth;
     const auto recent_row = [&](int i) {
       return kRecentCount + own.recent_bucket(candidates.token(i));
@@ -279,7 +216,7 @@ struct alignas(32) Predictor {
       candidates.vote(kPosition, kSetting + grammar * kDepths + log_bucket(place.depth, kDepths),
                       kHistoryDepth + history_depth,
                       kProgress + log_bucket(greater(length - own.prompt_length, 0), kAges),
-                      kLastCount + own.recent_bucket(tail[kTail - 1]), kPace + survey.pace);
+                      kLastCount + own.recent_bucket(tail[kTail - 1]), kPace + sources.pace);
       if (salt) candidates.vote(kPosition, token_row(tail[kTail - 1], kLastToken, salt));
     });
   }

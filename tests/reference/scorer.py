@@ -1,4 +1,4 @@
-"""The features and the network of kernels/csrc/drafting/predictor.cuh."""
+"""The features and the network of kernels/csrc/drafting/scorer.cuh."""
 
 from bisect import bisect
 from collections import Counter, defaultdict
@@ -84,7 +84,7 @@ def odds(hidden, forced):
     return int(f32(2**octave) * (f32(1) + x * (f32(0.6565) + f32(0.3435) * x)))
 
 
-class Prediction:
+class Scoring:
     """What may follow `path`. `step` is a tests.reference.rounds.Step."""
 
     def __init__(self, step, path, reach):
