@@ -167,7 +167,7 @@ def test_text_that_repeats_with_flaws_equals_the_reference(device, period):
 
 
 def test_text_that_a_corpus_holds_twice_is_drafted_whole_as_in_the_reference(device):
-    text = natural_text(np.random.default_rng(4), 300, alphabet=300)
+    text = np.random.default_rng(4).integers(30, size=300).tolist()
     twin = Twin(device, max_nodes=17, chain=True)
     twin.add_corpus("twice", [text, text])
     twin.add_request(0, text[100:120], history=False)
