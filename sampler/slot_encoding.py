@@ -155,9 +155,9 @@ def _check_against_sampler(
 
 
 def _group_words(words: Iterable[Sequence[int]]) -> dict[tuple[int, ...], list[int]]:
-    """Maps what must come before, newest token first, to the tokens that it bans."""
+    """Maps what must come before, newest token first, to the sorted tokens that it bans."""
     groups: dict[tuple[int, ...], list[int]] = {}
-    for word in words:
+    for word in sorted(words):
         if len(word) > 1:
             groups.setdefault(tuple(word[-2::-1]), []).append(word[-1])
     return groups
@@ -165,7 +165,7 @@ def _group_words(words: Iterable[Sequence[int]]) -> dict[tuple[int, ...], list[i
 
 def _lay_out_groups(groups: dict[tuple[int, ...], list[int]]) -> list[int]:
     """`SampleSlot.bad_words`: where each run of tokens starts, and then the runs."""
-    runs: list[Sequence[int]] = list(chain.from_iterable(groups.items()))
+    runs: list[Sequence[int]] = list(chain.from_iterable(sorted(groups.items())))
     return [*accumulate(map(len, runs), initial=len(runs) + 1), *chain.from_iterable(runs)]
 
 

@@ -36,9 +36,29 @@ def pointer(address, dtype: tl.constexpr):
 
 
 @triton.jit
-def aligned_pointer(address, dtype: tl.constexpr):
-    """Promises 16-byte alignment, which allows 16-byte loads and stores."""
-    return tl.multiple_of(address.to(tl.int64).to(tl.pointer_type(dtype)), 16)
+def aligned_pointer(address, dtype: tl.constexpr, BYTES: tl.constexpr = 16):
+    """Promises an alignment, which allows loads and stores of that many bytes."""
+    return tl.multiple_of(address.to(tl.int64).to(tl.pointer_type(dtype)), BYTES)
+
+
+@triton.jit
+def runtime_int(value):
+    """The first value of a variable that a loop or a branch changes.
+
+    Such a variable must have one type throughout. A bare constant may stay a Python number, which
+    has neither a dtype nor a tensor's methods.
+    """
+    return tl.full([], value, tl.int32)
+
+
+@triton.jit
+def runtime_float(value):
+    return tl.full([], value, tl.float32)
+
+
+@triton.jit
+def runtime_bool(value):
+    return tl.full([], value, tl.int1)
 
 
 @triton.jit

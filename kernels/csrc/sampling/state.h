@@ -46,7 +46,8 @@ struct SampleSlot {
   int32_t recent[kMaxBadWordLength];
   // Bad words that differ only in their last token form a group. With w for this array, group g
   // bans the tokens from w[w[2g + 1]] up to w[w[2g + 2]] once the output ends in those from
-  // w[w[2g]] up to there, which stand newest first.
+  // w[w[2g]] up to there, which stand newest first. The groups are sorted by the latter, and each
+  // group's bans by id.
   int32_t bad_words[2 * kMaxBadWordTokens + 1];
 };
 

@@ -3,6 +3,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -26,6 +28,7 @@ CHOICE = tl.constexpr(11)  # a token, or minus the status that ends the request
 TOP_K_FLOOR = tl.constexpr(12)  # the lowest key that top-k keeps
 TOP_K_TOTAL = tl.constexpr(13)  # a float's bits: the weight that it keeps, if top-p needs that
 BAN_COUNT = tl.constexpr(14)
+IN_QUADS = tl.constexpr(15)  # whether the logits can be loaded four at a time
 PATH = tl.constexpr(16)  # parent << 32 | token, for the node and then each ancestor but the root
 BANS = tl.constexpr(PATH.value + MAX_NODES)  # start << 32 | end, for runs of the slot's bad_words
 JOB_WORDS = tl.constexpr(BANS.value + state.MAX_BAD_WORD_LENGTH)
@@ -67,6 +70,19 @@ SLOT_RECENT = tl.constexpr(state.word_of("recent"))
 SLOT_BAD_WORDS = tl.constexpr(state.word_of("bad_words"))
 
 
+class Summary(NamedTuple):
+    """Pointers into a job's scratch memory."""
+
+    tops: tl.tensor
+    """Each block's largest key."""
+    masses: tl.tensor
+    """Each block's weight, where that of its top is 1."""
+    listed: tl.tensor
+    """Room for a list of blocks."""
+    spare: tl.tensor
+    """The masses' address. Top-k's scan leaves them out, so its candidates can go there."""
+
+
 def scratch_words(area: int) -> int:
     """A job's share of the scratch memory, where an area has more words than a row has blocks."""
     return int(4 * area + max(area, _CANDIDATES.value))
@@ -79,17 +95,20 @@ def job_at(jobs, index):
 
 @triton.jit
 def summary_of(scratch, index, area, raw):
-    """A job's block tops, its block masses, and room for a list of blocks.
-
-    The summary of the model's own logits is apart from that of the adjusted ones, whose masses
-    have room for top-k's candidates.
-    """
-    start = pointer(scratch, tl.int32)
-    start += index.to(tl.int64) * (4 * area + tl.maximum(area, _CANDIDATES))
-    tops = start + tl.where(raw, area, 3 * area)
-    return tops, (tops + area).to(tl.pointer_type(tl.float32)), start
+    """The summary of the model's own logits, if `raw`, or else that of the adjusted ones."""
+    start = scratch + 4 * index.to(tl.int64) * (4 * area + tl.maximum(area, _CANDIDATES))
+    tops = start + 4 * tl.where(raw, area, 3 * area)
+    masses = tops + 4 * area
+    return Summary(
+        pointer(tops, tl.int32), pointer(masses, tl.float32), pointer(start, tl.int32), masses
+    )
 
 
 @triton.jit
 def load_float(word):
     return tl.load(word).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def store_float(word, value):
+    tl.store(word, value.to(tl.int32, bitcast=True))

@@ -13,26 +13,27 @@ import triton.language as tl
 
 from draftgram.kernels.limits import MAX_VOCAB
 from draftgram.kernels.sampling import state
+from draftgram.kernels.triton.operands import runtime_int
 from draftgram.kernels.triton.sampling.jobs import LANE_DEPTH, LANES, WARPS
+from draftgram.kernels.triton.sampling.lanes import store_by_lane
 from draftgram.kernels.triton.sampling.tiles import (
     BLOCK,
-    BLOCK_STRIPS,
+    BLOCK_QUADS,
     INFINITE_KEY,
     INFINITY,
     NO_RANK,
-    STRIP,
     blocks_of,
     fixed_weights,
     key_of,
-    load_strips,
+    load_tile,
     mass_of,
     rank_of,
     value_of,
     weight_of,
 )
 
-WARP_BLOCKS = tl.constexpr(2)
-"""A tile is [WARP_BLOCKS, BLOCK_STRIPS, WARPS, STRIP]. A larger one would halve the occupancy."""
+WARP_BLOCKS = tl.constexpr(4)
+"""A tile is [WARP_BLOCKS, QUAD, WARPS, BLOCK_QUADS]: a thread holds the first two dimensions."""
 TILE_BLOCKS = tl.constexpr(WARP_BLOCKS.value * WARPS.value)
 NO_BLOCK = tl.constexpr(MAX_VOCAB // state.BLOCK)
 
@@ -46,13 +47,10 @@ def _stack(a, b, c, d):
 
 @triton.jit
 def _unstack(results):
-    rows = tl.arange(0, 4)
-    return (
-        tl.sum(tl.where(rows == 0, results, 0)),
-        tl.sum(tl.where(rows == 1, results, 0)),
-        tl.sum(tl.where(rows == 2, results, 0)),
-        tl.sum(tl.where(rows == 3, results, 0)),
-    )
+    even, odd = tl.split(tl.reshape(results, (2, 2)))
+    a, c = tl.split(even)
+    b, d = tl.split(odd)
+    return a, b, c, d
 
 
 @triton.jit
@@ -69,13 +67,12 @@ def maxima(a, b, c, d):
 @triton.jit
 def lane_leaders(row, summary):
     """The rank of each lane's best block, with the block's first id for that of its top."""
-    tops, _masses, _listed = summary
     leaders = tl.full([LANES], NO_RANK, tl.int64)
-    first = blocks_of(row) * 0
+    first = runtime_int(0)
     while first < blocks_of(row):
         # This is the first look at the tops, so several loads share the wait for them.
         blocks = first + tl.arange(0, 4)[:, None] * LANES + tl.arange(0, LANES)[None, :]
-        keys = tl.load(tops + blocks, blocks < blocks_of(row), other=-INFINITE_KEY)
+        keys = tl.load(summary.tops + blocks, blocks < blocks_of(row), other=-INFINITE_KEY)
         leaders = tl.maximum(leaders, tl.max(rank_of(keys, blocks * BLOCK), 0))
         first += 4 * LANES
     return leaders
@@ -84,9 +81,8 @@ def lane_leaders(row, summary):
 @triton.jit
 def load_tops(row, summary, first):
     """The tops of LANES blocks."""
-    tops, _masses, _listed = summary
     blocks = first + tl.arange(0, LANES)
-    return tl.load(tops + blocks, blocks < blocks_of(row), other=-INFINITE_KEY)
+    return tl.load(summary.tops + blocks, blocks < blocks_of(row), other=-INFINITE_KEY)
 
 
 @triton.jit
@@ -95,10 +91,9 @@ def load_bounds(row, summary, first, top, floor, scale):
 
     The least is its top alone. The most is exact if its mass was last taken at this floor.
     """
-    _tops, masses, _listed = summary
     keys = load_tops(row, summary, first)
     reaching = keys >= floor
-    mass = tl.load(masses + first + tl.arange(0, LANES), reaching, other=0.0)
+    mass = tl.load(summary.masses + first + tl.arange(0, LANES), reaching, other=0.0)
     height = tl.where(reaching, weight_of(keys, top, scale), 0.0)
     return reaching, height, mass * height
 
@@ -106,7 +101,7 @@ def load_bounds(row, summary, first, top, floor, scale):
 @triton.jit
 def total_weight(row, summary, top, floor, scale):
     total = tl.zeros([LANES], tl.float32)
-    first = top * 0
+    first = runtime_int(0)
     while first < blocks_of(row):
         _reaching, _least, most = load_bounds(row, summary, first, top, floor, scale)
         total += most
@@ -123,7 +118,7 @@ def choose(chosen, wanted, first):
 @triton.jit
 def choose_reaching(row, summary, floor):
     chosen = tl.zeros([LANES], tl.int32)
-    first = floor * 0
+    first = runtime_int(0)
     while first < blocks_of(row):
         chosen = choose(chosen, load_tops(row, summary, first) >= floor, first)
         first += LANES
@@ -132,82 +127,99 @@ def choose_reaching(row, summary, floor):
 
 @triton.jit
 def list_blocks(row, summary, chosen):
-    """Stores the numbers of the chosen blocks after their count, and returns that."""
-    _tops, _masses, listed = summary
+    """Stores the numbers of the chosen blocks, padded to whole tiles. Returns their count."""
     lanes = tl.arange(0, LANES)
     counts = tl.sum((chosen[None, :] >> tl.arange(0, LANE_DEPTH)[:, None]) & 1, 0)
-    # No thread leaves this scan before all have entered it, and so left the last list.
+    # No thread leaves this sum before all have entered it, and so left the last list.
+    count = tl.sum(counts)
     place = tl.cumsum(counts, 0)
-    tl.store(listed + lanes * 0, place, lanes == LANES - 1)
-    first = blocks_of(row) * 0
+    tl.store(summary.listed + count + lanes, NO_BLOCK, lanes < (-count & (TILE_BLOCKS - 1)))
+    first = runtime_int(0)
     while first < blocks_of(row):
         wanted = (chosen >> (first // LANES)) & 1
-        tl.store(listed + place, first + lanes, wanted != 0)
         place -= wanted
+        tl.store(summary.listed + place, first + lanes, wanted != 0)
         first += LANES
     tl.debug_barrier()
-    return tl.load(listed)
+    return count
 
 
 @triton.jit
-def tile_places(COUNT: tl.constexpr):
-    """[COUNT, WARPS]"""
-    return tl.arange(0, COUNT)[:, None] * WARPS + tl.arange(0, WARPS)[None, :]
+def tile_places(COUNT: tl.constexpr, WARP_COUNT: tl.constexpr = WARPS):
+    """[COUNT, WARP_COUNT]"""
+    return tl.arange(0, COUNT)[:, None] * WARP_COUNT + tl.arange(0, WARP_COUNT)[None, :]
 
 
 @triton.jit
-def strips_of(blocks):
-    return blocks[:, None, :] * BLOCK_STRIPS + tl.arange(0, BLOCK_STRIPS)[None, :, None]
+def quads_of(blocks):
+    """[COUNT, 1, WARPS, BLOCK_QUADS], from [COUNT, WARPS]."""
+    return blocks[:, None, :, None] * BLOCK_QUADS + tl.arange(0, BLOCK_QUADS)[None, None, None, :]
 
 
 @triton.jit
-def listed_blocks(summary, start, count):
-    _tops, _masses, listed = summary
-    places = start + tile_places(WARP_BLOCKS)
-    return tl.load(listed + 1 + places, places < count, other=NO_BLOCK)
+def listed_blocks(summary, start):
+    return tl.load(summary.listed + start + tile_places(WARP_BLOCKS))
 
 
 @triton.jit
-def lane_keys(row, strips):
-    """The keys of a tile, with a column for each lane."""
-    keys = key_of(load_strips(row, strips))
-    return tl.reshape(keys, (strips.shape[0] * BLOCK_STRIPS, LANES))
+def by_lane(tile):
+    """The tile with a column for each lane."""
+    return tl.reshape(tile, (tile.numel // LANES, LANES))
+
+
+@triton.jit
+def count_by_lane(flags):
+    """Counts in floats, which a comparison gives directly and another pipe adds."""
+    return tl.sum(flags.to(tl.float32), 0)
+
+
+@triton.jit
+def block_tops(values):
+    """A tile's largest keys. A warp finds the largest of its integers in one instruction."""
+    return tl.max(key_of(tl.max(values, 1, keep_dims=True)), 3, keep_dims=True)
 
 
 @triton.jit
 def block_masses(values, tops, scale):
     """Takes a tile and its blocks' tops. Like those, the masses keep the tile's four dimensions."""
-    by_lane = tl.sum(fixed_weights(values, tops, scale), 1, keep_dims=True)
-    return mass_of(tl.sum(by_lane, 3, keep_dims=True))
+    by_thread = tl.sum(fixed_weights(values, tops, scale), 1, keep_dims=True)
+    return mass_of(tl.sum(by_thread, 3, keep_dims=True))
 
 
 @triton.jit
-def store_by_block(places, blocks, values):
+def store_by_block(start, blocks, values):
     """Each warp stores for its own blocks. A store of the small shape would need barriers."""
-    threads = tl.arange(0, STRIP)
+    threads = tl.arange(0, BLOCK_QUADS)
     blocks = blocks[:, None, :, None]
-    tl.store(places + blocks + threads, values, (blocks != NO_BLOCK) & (threads == 0))
+    store_by_lane(start, blocks + threads, values, (blocks != NO_BLOCK) & (threads == 0))
 
 
 @triton.jit
-def weigh_blocks(row, summary, blocks, floor, scale):
+def summarize_tile(summary, blocks, values, scale):
+    """Stores the blocks' largest keys, and their masses unless the scale is 0."""
+    keys = block_tops(values)
+    store_by_block(summary.tops, blocks, keys)
+    if scale > 0:
+        store_by_block(summary.masses, blocks, block_masses(values, value_of(keys), scale))
+
+
+@triton.jit
+def weigh_blocks(row, blocks, floor, scale):
     """The blocks' tops, and their masses from `floor` up."""
-    tops, _masses, _listed = summary
-    keys = tl.load(tops + blocks, blocks != NO_BLOCK, other=-INFINITE_KEY)[:, None, :, None]
-    values = load_strips(row, strips_of(blocks))
-    kept = tl.where(key_of(values) >= floor, values, -INFINITY)
+    values = load_tile(row, quads_of(blocks))
+    keys = block_tops(values)
+    kept = tl.where(values >= value_of(floor), values, -INFINITY)
     return keys, block_masses(kept, value_of(keys), scale)
 
 
 @triton.jit
 def narrow(row, summary, chosen, floor, scale):
     """Sets the chosen blocks' masses to what they have from `floor` up."""
-    _tops, masses, _listed = summary
     count = list_blocks(row, summary, chosen)
-    start = count * 0
+    start = runtime_int(0)
     while start < count:
-        blocks = listed_blocks(summary, start, count)
-        _keys, mass = weigh_blocks(row, summary, blocks, floor, scale)
-        store_by_block(masses, blocks, mass)
+        blocks = listed_blocks(summary, start)
+        _keys, mass = weigh_blocks(row, blocks, floor, scale)
+        store_by_block(summary.masses, blocks, mass)
         start += TILE_BLOCKS
     tl.debug_barrier()

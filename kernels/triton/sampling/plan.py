@@ -10,13 +10,14 @@ import triton.language as tl
 
 from draftgram.kernels.sampling import state
 from draftgram.kernels.status import Status
-from draftgram.kernels.triton.operands import load_index, pointer
+from draftgram.kernels.triton.operands import load_index, pointer, runtime_int
 from draftgram.kernels.triton.sampling.jobs import (
     BAN_COUNT,
     BANNED,
     BANS,
     CHOICE,
     DEPTH,
+    IN_QUADS,
     KIND,
     LOGITS,
     MARKS,
@@ -45,7 +46,7 @@ from draftgram.kernels.triton.sampling.jobs import (
     WORK,
     job_at,
 )
-from draftgram.kernels.triton.sampling.tiles import BLOCK, FLOAT32
+from draftgram.kernels.triton.sampling.tiles import BLOCK, FLOAT32, allows_quads
 
 # Which nodes get guesses.
 NO_NODES = tl.constexpr(0)
@@ -53,7 +54,6 @@ SAMPLED_NODES = tl.constexpr(1)
 ALL_NODES = tl.constexpr(2)
 
 _SLOT_TILE = tl.constexpr(256)
-_GROUP_TILE = tl.constexpr(16)
 _SLOT_BYTES = tl.constexpr(state.SAMPLE_SLOT.itemsize)
 _MARK_STOP = tl.constexpr(state.MARK_STOP)
 _MISSING = tl.constexpr(state.MISSING)
@@ -73,6 +73,7 @@ class Tables(NamedTuple):
     slot_states: int
     marks: int
     vocab_size: int
+    token_count: int
     max_requests: int
     max_nodes: int
 
@@ -92,6 +93,7 @@ class Logits(NamedTuple):
     address: int
     kind: int
     rows: int
+    length: int
     row_stride: int
     node_stride: int
 
@@ -115,7 +117,7 @@ def _find_slot(slots, row, max_requests):
     """The row's slot, and whether it is served: only the first row that holds a slot is."""
     slot = _load(slots, row, 0, row >= 0)
     served = (slot >= 0) & (slot < max_requests)
-    start = row * 0
+    start = runtime_int(0)
     while start < row:
         earlier = start + tl.arange(0, _SLOT_TILE)
         others = _load(slots, earlier, 0, earlier < row)
@@ -153,33 +155,45 @@ def _claim_masks(mask_rows, slot, served, max_nodes):
 
 
 @triton.jit
+def _first_group_from(words, low, high, age, token):
+    """The first group from `low` to `high` that has at least `token` at `age`, or else `high`."""
+    widest = tl.max(high - low)
+    while widest > 0:
+        middle, searching = (low + high) // 2, low < high
+        start = tl.load(words + 2 * middle, searching, other=0)
+        below = tl.load(words + start + age, searching, other=0) < token
+        low = tl.where(searching & below, middle + 1, low)
+        high = tl.where(below, high, middle)
+        widest //= 2
+    return low
+
+
+@triton.jit
 def _match_bad_words(job, slot_state, groups, depth, active):
     """Notes each group whose words lack only their last token at a node. Returns their counts.
 
-    No two of them are of one length, which bounds the count.
+    The groups are sorted, so those that agree with a node's newest tokens form a range, which each
+    older token narrows. One group at most ends at each age, and it is the first of the range.
     """
     words = slot_state + SLOT_BAD_WORDS
     found = tl.zeros([NODES], tl.int32)
-    first = groups * 0
-    while first < groups:
-        group = first + tl.arange(0, _GROUP_TILE)
-        start = tl.load(words + 2 * group, group < groups, other=0)
-        middle = tl.load(words + 2 * group + 1, group < groups, other=0)
-        end = tl.load(words + 2 * group + 2, group < groups, other=0)
-        matching = active[:, None] & (group < groups)[None, :]
-        step = first * 0
-        while tl.max(tl.where(matching, (middle - start)[None, :], 0)) > step:
-            drafted = tl.load(job + PATH + step, step < depth, other=0).to(tl.int32)
-            emitted = tl.load(slot_state + SLOT_RECENT + step - depth, step >= depth, other=0)
-            wanted = tl.load(words + start + step, start + step < middle, other=0)
-            equal = (drafted | emitted)[:, None] == wanted[None, :]
-            matching &= equal | (start + step >= middle)[None, :]
-            step += 1
-        places = found[:, None] + tl.cumsum(matching.to(tl.int32), 1) - 1
-        run = (middle.to(tl.int64) << 32) | end.to(tl.int64)
-        tl.store(job[:, None] + BANS + places, run[None, :], matching)
-        found += tl.sum(matching.to(tl.int32), 1)
-        first += _GROUP_TILE
+    low, high = found, tl.where(active, groups, 0)
+    age, matching = runtime_int(0), groups > 0
+    while matching:
+        drafted = tl.load(job + PATH + age, age < depth, other=0).to(tl.int32)
+        emitted = tl.load(slot_state + SLOT_RECENT + age - depth, age >= depth, other=0)
+        token = drafted | emitted
+        low = _first_group_from(words, low, high, age, token)
+        high = _first_group_from(words, low, high, age, token + 1)
+        age += 1
+        start = tl.load(words + 2 * low, low < high, other=0)
+        bans = tl.load(words + 2 * low + 1, low < high, other=0)
+        end = tl.load(words + 2 * low + 2, low < high, other=0)
+        ended = bans - start == age
+        tl.store(job + BANS + found, (bans.to(tl.int64) << 32) | end.to(tl.int64), ended)
+        found += ended.to(tl.int32)
+        low += ended.to(tl.int32)
+        matching = tl.max(high - low) > 0
     return found
 
 
@@ -247,13 +261,16 @@ def plan_jobs(
     guessed_size = tl.where(guessed == ALL_NODES, size, 0)
     work = tl.where(active, work, tl.where(node < guessed_size, SUMMING_UP, 0))
     offset = tl.where(packed, first, row) * logits.row_stride + column * logits.node_stride
+    address = logits.address + offset * tl.where(logits.kind == FLOAT32, 4, 2)
+    in_quads = allows_quads(address, logits.kind, logits.length, tables.token_count)
     marks_address = tables.marks + slot * ((vocab_size + BLOCK - 1) // BLOCK * BLOCK * 4)
     mask_address = masks.table + mask * ((vocab_size + 31) // 32 * 4)
     scale = tl.where(tl.load(slot_state + SLOT_TOP_K) != 0, 0, tl.load(slot_state + SLOT_SCALE))
     used = node < width
     tl.store(job + WORK, work, used)
-    tl.store(job + LOGITS, logits.address + offset * tl.where(logits.kind == FLOAT32, 4, 2), used)
+    tl.store(job + LOGITS, address, used)
     tl.store(job + KIND, logits.kind, used)
+    tl.store(job + IN_QUADS, in_quads, used)
     tl.store(job + SAMPLE_SLOT, slot_address, used)
     tl.store(job + MARKS, tl.where(marked & active, marks_address, 0), used)
     tl.store(job + MASK, tl.where(masked, mask_address, 0), used)

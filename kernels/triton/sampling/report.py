@@ -6,7 +6,13 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from draftgram.kernels.triton.operands import compiled_once, not_a_number, pointer
+from draftgram.kernels.triton.operands import (
+    compiled_once,
+    not_a_number,
+    pointer,
+    runtime_float,
+    runtime_int,
+)
 from draftgram.kernels.triton.sampling.jobs import (
     CHOICE,
     DEPTH,
@@ -17,6 +23,7 @@ from draftgram.kernels.triton.sampling.jobs import (
     PATH,
     SAMPLE_SLOT,
     SAMPLING,
+    SCAN_SCALE,
     SLOT_LOGPROBS,
     SLOT_MIN_P_GAP,
     SLOT_SAMPLED_LOGPROBS,
@@ -31,26 +38,28 @@ from draftgram.kernels.triton.sampling.jobs import (
     load_float,
     summary_of,
 )
+from draftgram.kernels.triton.sampling.lanes import ids_of
 from draftgram.kernels.triton.sampling.passes import (
+    by_lane,
     choose_reaching,
     lane_leaders,
     narrow,
-    strips_of,
+    quads_of,
     tile_places,
     total_weight,
 )
 from draftgram.kernels.triton.sampling.tiles import (
+    ABOVE_ALL_RANKS,
     BLOCK,
     INFINITE_KEY,
     LOG2_E,
     LOWEST_KEY,
     NO_RANK,
     id_of,
-    ids_of,
     key_in,
     key_of,
     load_block,
-    load_strips,
+    load_tokens,
     open_row,
     rank_of,
     unrank,
@@ -64,9 +73,8 @@ from draftgram.kernels.triton.sampling.top_p import top_p_floor
 def _next_best(row, leaders, last):
     """The best rank below `last`, and the leaders without it. Reads the blocks of one lane."""
     lane = id_of(tl.max(leaders)) // BLOCK % LANES
-    strips = strips_of(lane + tile_places(LANE_DEPTH // WARPS) * LANES)
-    ranks = rank_of(key_of(load_strips(row, strips)), ids_of(strips))
-    ranks = tl.reshape(ranks, (ranks.numel // LANES, LANES))
+    ids = by_lane(ids_of(quads_of(lane + tile_places(LANE_DEPTH // WARPS) * LANES)))
+    ranks = rank_of(key_of(load_tokens(row, ids)), ids)
     best = tl.max(tl.max(tl.where(ranks < last, ranks, NO_RANK), 0))
     following = tl.max(tl.max(tl.where(ranks < best, ranks, NO_RANK), 0))
     return best, tl.where(tl.arange(0, LANES) == lane, following, leaders)
@@ -76,9 +84,9 @@ def _next_best(row, leaders, last):
 def _write_guesses(row, summary, tokens, probs, first, count):
     leaders = lane_leaders(row, summary)
     top = key_in(tl.max(leaders))
-    scale = tl.full([], LOG2_E, tl.float32)
+    scale = runtime_float(LOG2_E)
     total = total_weight(row, summary, top, LOWEST_KEY, scale)
-    best = tl.full([], 2**63 - 1, tl.int64)
+    best = tl.full([], ABOVE_ALL_RANKS, tl.int64)
     place = first
     while place < first + count:
         best, leaders = _next_best(row, leaders, best)
@@ -92,7 +100,7 @@ def _write_guesses(row, summary, tokens, probs, first, count):
 
 @triton.jit
 def _clear_guesses(tokens, probs, first, count):
-    start = count * 0
+    start = runtime_int(0)
     while start < count:
         places = start + tl.arange(0, LANES)
         tl.store(pointer(tokens, tl.int32) + first + places, -1, places < count)
@@ -114,24 +122,23 @@ def _is_reached(root, job):
 @triton.jit
 def _sampled_floor(row, summary, top, key):
     """The lowest key that the filters keep. Leaves the masses at that floor."""
-    job, _token_count, _logits, _kind, _marks, _mask = row
+    job = row.job
     reals = pointer(tl.load(job + SAMPLE_SLOT), tl.float32)
     scale, top_p = tl.load(reals + SLOT_SCALE), tl.load(reals + SLOT_TOP_P)
-    top_k_floor = tl.load(job + TOP_K_FLOOR).to(tl.int32)
-    floor = top_k_floor
+    min_p_floor = key_of(value_of(top) + tl.load(reals + SLOT_MIN_P_GAP))
+    floor = tl.maximum(tl.load(job + TOP_K_FLOOR).to(tl.int32), min_p_floor)
     if top_p < 1:
         floor = top_p_floor(row, summary, top, floor, scale, load_float(job + TOP_K_TOTAL), top_p)
-    floor = tl.maximum(floor, key_of(value_of(top) + tl.load(reals + SLOT_MIN_P_GAP)))
     # Rounding must not drop the token that the draw kept.
-    floor = tl.minimum(floor, key)
-    if (top_p < 1) | (floor > top_k_floor):
+    floor = tl.maximum(tl.minimum(floor, key), LOWEST_KEY)
+    if (top_p < 1) | (floor > LOWEST_KEY) | (load_float(job + SCAN_SCALE) == 0):
         narrow(row, summary, choose_reaching(row, summary, floor), floor, scale)
     return floor
 
 
 @triton.jit
 def _write_logprobs(row, summary, sampled, chosen, top_tokens, top_logprobs):
-    job, _token_count, _logits, _kind, _marks, _mask = row
+    job = row.job
     slot_state = tl.load(job + SAMPLE_SLOT)
     leaders = lane_leaders(row, summary)
     top = key_in(tl.max(leaders))
@@ -139,8 +146,8 @@ def _write_logprobs(row, summary, sampled, chosen, top_tokens, top_logprobs):
     ids, values = load_block(row, choice // BLOCK)
     key = tl.sum(tl.where(ids == choice, key_of(values), 0))
     scale = tl.where(sampled, tl.load(pointer(slot_state, tl.float32) + SLOT_SCALE), LOG2_E)
-    floor = top * 0 + LOWEST_KEY
-    log_total = scale * 0
+    floor = runtime_int(LOWEST_KEY)
+    log_total = runtime_float(0)
     if scale > 0:
         if sampled:
             floor = _sampled_floor(row, summary, top, key)
@@ -148,8 +155,8 @@ def _write_logprobs(row, summary, sampled, chosen, top_tokens, top_logprobs):
     slope = tl.where(sampled, scale / LOG2_E, 1.0)
     tl.store(chosen, (value_of(key) - value_of(top)) * slope - log_total)
 
-    best = tl.full([], 2**63 - 1, tl.int64)
-    place = top * 0
+    best = tl.full([], ABOVE_ALL_RANKS, tl.int64)
+    place = runtime_int(0)
     while place < tl.load(pointer(slot_state, tl.int32) + SLOT_LOGPROBS):
         best, leaders = _next_best(row, leaders, best)
         token, value = unrank(best)

@@ -31,13 +31,13 @@ from draftgram.kernels.triton.sampling.plan import (
     plan_jobs,
 )
 from draftgram.kernels.triton.sampling.report import report_nodes
-from draftgram.kernels.triton.sampling.scan import SCAN_BLOCKS, scan_logits
+from draftgram.kernels.triton.sampling.scan import SCAN_BLOCKS, SCAN_WARPS, scan_logits
 from draftgram.kernels.triton.sampling.walk import walk_trees
 
 # Left to itself, ptxas spills a few words to reach the next step of occupancy.
 PLAN = TritonKernel(entry_point(plan_jobs), num_warps=2)
-SCAN = TritonKernel(scan_logits, num_warps=4, maxnreg=80)
-PICK = TritonKernel(pick_tokens, num_warps=WARPS.value, maxnreg=192)
+SCAN = TritonKernel(scan_logits, num_warps=SCAN_WARPS.value, maxnreg=80)
+PICK = TritonKernel(pick_tokens, num_warps=WARPS.value, maxnreg=128)
 REPORT = TritonKernel(report_nodes, num_warps=WARPS.value, maxnreg=255)
 WALK = TritonKernel(walk_trees, num_warps=1)
 
@@ -75,7 +75,9 @@ class TritonSampling:
             "token_count": state.token_count,
         }
         addresses = jobs.data_ptr(), state.slot_states.data_ptr(), state.marks.data_ptr()
-        self._tables = Tables(*addresses, state.vocab_size, max_requests, state.max_nodes)
+        self._tables = Tables(
+            *addresses, state.vocab_size, state.token_count, max_requests, state.max_nodes
+        )
         self._launch_plan = PLAN.on(device)
         self._scan, self._pick, self._report, self._walk = (
             _launcher(kernel, device, self._arguments) for kernel in (SCAN, PICK, REPORT, WALK)
@@ -106,10 +108,10 @@ class TritonSampling:
             masks = MaskTable(table.data_ptr(), step.masks.rows.data_ptr(), table.shape[0])
         if step.guesses is not None:
             guessed = ALL_NODES if step.guesses.all_rows else SAMPLED_NODES
-        kind = LOGIT_KINDS[logits.dtype]
+        kind, shape = LOGIT_KINDS[logits.dtype], logits.shape
         self._launch_plan(
             (rows,), *self._tables, *_indices(step.slots), *tokens, *parents, *sizes, *offsets,
-            *Logits(logits.data_ptr(), kind, logits.shape[0], *step.logit_strides), *masks,
+            *Logits(logits.data_ptr(), kind, shape[0], shape[-1], *step.logit_strides), *masks,
             width, guessed.value, step.out.status.data_ptr(),
         )  # fmt: skip
 

@@ -3,86 +3,96 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from draftgram.kernels.triton.operands import aligned_pointer, compiled_once
+from draftgram.kernels.triton.operands import aligned_pointer, compiled_once, runtime_float
 from draftgram.kernels.triton.sampling.jobs import (
     SAMPLING,
     SCAN_SCALE,
     SUMMING_UP,
     WORK,
+    Summary,
     job_at,
     load_float,
     summary_of,
 )
+from draftgram.kernels.triton.sampling.passes import quads_of, summarize_tile, tile_places
 from draftgram.kernels.triton.sampling.tiles import (
     BLOCK,
-    BLOCK_STRIPS,
     FLOAT32,
-    INFINITY,
     LOG2_E,
-    adjust,
+    apply_options,
     ban,
     blocks_of,
     fixed_weights,
     from_halves,
     key_of,
     load_allowed,
-    load_logits,
+    load_quads,
     mass_of,
+    nan_to_infinity,
     open_row,
 )
 
+SCAN_WARPS = tl.constexpr(4)
 SCAN_BLOCKS = tl.constexpr(32)
-_PART = tl.constexpr(8)
+_WARP_BLOCKS = tl.constexpr(2)
+"""Small tiles keep the rarer path from setting the whole kernel's register count."""
+
+
+class Task(NamedTuple):
+    """What a job wants of the scan, and where."""
+
+    work: tl.tensor
+    scale: tl.tensor
+    summary: Summary
+    raw_summary: Summary
 
 
 @triton.jit
-def _store(summary, blocks, values, scale):
+def _store(summary, blocks, end, values, scale):
     """Stores the blocks' largest keys, and their masses unless the scale is 0."""
-    tops, masses, _listed = summary
     best = tl.max(values, 1)
-    tl.store(tops + blocks, key_of(best))
+    tl.store(summary.tops + blocks, key_of(best), blocks < end)
     if scale > 0:
-        tl.store(masses + blocks, mass_of(tl.sum(fixed_weights(values, best[:, None], scale), 1)))
+        masses = mass_of(tl.sum(fixed_weights(values, best[:, None], scale), 1))
+        tl.store(summary.masses + blocks, masses, blocks < end)
 
 
 @triton.jit
-def _summarize(row, task, first, COUNT: tl.constexpr, WIDE: tl.constexpr):
-    """WIDE is the bytes of a logit, for 16-byte loads of aligned and whole blocks, or else 0."""
-    job, token_count, logits, kind, marks, mask = row
-    work, scale, summary, raw_summary = task
-    blocks = first + tl.arange(0, COUNT)
-    ids = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    if WIDE == 4:
-        raw = tl.load(aligned_pointer(logits, tl.float32) + ids)
-    elif WIDE == 2:
-        raw = from_halves(tl.load(aligned_pointer(logits, tl.int16) + ids), kind)
-    else:
-        raw = load_logits(logits, kind, ids, token_count)
-    values = tl.where(raw < INFINITY, raw, INFINITY) if WIDE else raw
-    if (work & SUMMING_UP) != 0:
-        _store(raw_summary, blocks, values, tl.full([], LOG2_E, tl.float32))
-    if COUNT == _PART:  # noqa: SIM102 - settled at compile time, unlike the next test
-        if marks != 0:
-            # A row of marks is aligned, and padded to whole blocks.
-            places = aligned_pointer(marks, tl.int32) + ids
-            inside = (blocks * BLOCK < token_count)[:, None]
-            values = adjust(values, tl.load(places, inside, other=0), ids, job)
-    if mask != 0:
-        strips = blocks[:, None] * BLOCK_STRIPS + tl.arange(0, BLOCK_STRIPS)[None, :]
-        values = ban(values, tl.reshape(load_allowed(mask, strips, token_count), (COUNT, BLOCK)))
-    if (work & SAMPLING) != 0:
-        _store(summary, blocks, values, scale)
+def _summarize_plainly(row, task, first, end, dtype: tl.constexpr):
+    """Whole blocks of an aligned row without marks, all at once and by 16-byte loads."""
+    blocks = first + tl.arange(0, SCAN_BLOCKS)
+    # The last program repeats its last block, which costs less than a mask on every load.
+    starts = tl.minimum(blocks, end - 1)[:, None] * BLOCK
+    raw = tl.load(aligned_pointer(row.logits, dtype) + starts + tl.arange(0, BLOCK)[None, :])
+    values = nan_to_infinity(raw if dtype == tl.float32 else from_halves(raw, row.kind))
+    if (task.work & SUMMING_UP) != 0:
+        _store(task.raw_summary, blocks, end, values, runtime_float(LOG2_E))
+    if row.mask != 0:
+        # Each thread loads the word for its own eight ids.
+        firsts = (starts + tl.arange(0, BLOCK // 8)[None, :] * 8)[:, :, None]
+        allowed = load_allowed(row, firsts, tl.arange(0, 8)[None, None, :])
+        values = ban(values, tl.reshape(allowed, (SCAN_BLOCKS, BLOCK)))
+    if (task.work & SAMPLING) != 0:
+        _store(task.summary, blocks, end, values, task.scale)
 
 
 @triton.jit
-def _summarize_in_parts(row, task, first, end, WIDE: tl.constexpr):
-    """Small tiles keep the rarer paths from setting the whole kernel's register count."""
+def _summarize_in_tiles(row, task, first, end):
+    """Any blocks of any row."""
     while first < end:
-        _summarize(row, task, first, _PART, WIDE)
-        first += _PART
+        blocks = first + tile_places(_WARP_BLOCKS, SCAN_WARPS)
+        quads = quads_of(blocks)
+        values = nan_to_infinity(load_quads(row, quads))
+        if (task.work & SUMMING_UP) != 0:
+            summarize_tile(task.raw_summary, blocks, values, runtime_float(LOG2_E))
+        if (task.work & SAMPLING) != 0:
+            summarize_tile(task.summary, blocks, apply_options(row, quads, values), task.scale)
+        first += _WARP_BLOCKS * SCAN_WARPS
 
 
 @compiled_once
@@ -95,20 +105,16 @@ def scan_logits(
     job = job_at(jobs, index)
     work, scale = tl.load(job + WORK).to(tl.int32), load_float(job + SCAN_SCALE)
     row = open_row(job, token_count, False)
-    _job, _token_count, logits, kind, marks, _mask = row
     if work != 0:
         summary = summary_of(scratch, index, area, False)
-        task = (work, scale, summary, summary_of(scratch, index, area, True))
+        task = Task(work, scale, summary, summary_of(scratch, index, area, True))
         first = tl.program_id(0) * SCAN_BLOCKS
-        end = first + SCAN_BLOCKS
-        if ((logits & 15) != 0) | (end * BLOCK > token_count):
-            _summarize_in_parts(row, task, first, tl.minimum(end, blocks_of(row)), 0)
-        elif marks != 0:
-            if kind == FLOAT32:
-                _summarize_in_parts(row, task, first, end, 4)
+        end = tl.minimum(first + SCAN_BLOCKS, blocks_of(row))
+        whole_end = tl.minimum(end, token_count // BLOCK)
+        if ((row.logits & 15) == 0) & (row.marks == 0) & (first < whole_end):
+            if row.kind == FLOAT32:
+                _summarize_plainly(row, task, first, whole_end, tl.float32)
             else:
-                _summarize_in_parts(row, task, first, end, 2)
-        elif kind == FLOAT32:
-            _summarize(row, task, first, SCAN_BLOCKS, 4)
-        else:
-            _summarize(row, task, first, SCAN_BLOCKS, 2)
+                _summarize_plainly(row, task, first, whole_end, tl.int16)
+            first = whole_end
+        _summarize_in_tiles(row, task, first, end)

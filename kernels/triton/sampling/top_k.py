@@ -9,19 +9,24 @@ result.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from draftgram.kernels.triton.operands import pointer, runtime_bool, runtime_int
 from draftgram.kernels.triton.sampling.jobs import LANE_DEPTH, LANES
+from draftgram.kernels.triton.sampling.lanes import store_by_lane
 from draftgram.kernels.triton.sampling.passes import (
     TILE_BLOCKS,
     WARP_BLOCKS,
+    by_lane,
     choose_reaching,
-    lane_keys,
+    count_by_lane,
     list_blocks,
     listed_blocks,
     maxima,
-    strips_of,
+    quads_of,
     sums,
     tile_places,
 )
@@ -30,26 +35,39 @@ from draftgram.kernels.triton.sampling.tiles import (
     INFINITE_KEY,
     LOWEST_KEY,
     blocks_of,
+    key_of,
+    load_tile,
+    value_of,
 )
 
 _PIVOTS = tl.constexpr(8)
 _SAMPLED_BLOCKS = tl.constexpr(LANE_DEPTH.value * LANES.value // BLOCK.value)
 
 
-@triton.jit
-def _survey(keys, counts):
-    """The stored keys' lowest above -inf, their highest, their grain, and the fullest lane's count.
+class Spread(NamedTuple):
+    """Where the stored keys lie."""
 
-    The grain is the largest power of two that divides them all. It ends a search early for logits
-    that were 16 bits wide, whose ties nothing else would part.
+    low: tl.tensor
+    """The lowest above -inf."""
+    high: tl.tensor
+    grain: tl.tensor
+    """The largest power of two that divides them all.
+
+    It ends a search early for logits that were 16 bits wide, whose ties nothing else would part.
     """
+    most: tl.tensor
+    """The fullest lane's count."""
+
+
+@triton.jit
+def _spread_of(keys, counts):
     depths = tl.arange(0, LANE_DEPTH)[:, None]
     places = depths * LANES + tl.arange(0, LANES)[None, :]
     all_keys = tl.load(keys + places, depths < counts[None, :], other=-INFINITE_KEY)
     lowest = tl.min(tl.where(all_keys >= LOWEST_KEY, all_keys, INFINITE_KEY), 0)
     bits = all_keys | INFINITE_KEY
     low, high, grain, most = maxima(-lowest, tl.max(all_keys, 0), -tl.min(bits & -bits, 0), counts)
-    return tl.minimum(-low, high), high, -grain, most
+    return Spread(tl.minimum(-low, high), high, -grain, most)
 
 
 @triton.jit
@@ -67,9 +85,9 @@ def _reach(keys, pair):
 
 
 @triton.jit
-def _select(keys, counts, survey, k, slack):
+def _select(keys, counts, spread, k, slack):
     """A key that k stored keys reach, and only ties beyond k + slack. LOWEST_KEY if too few do."""
-    low, high, grain, most = survey
+    low, high, grain = spread.low, spread.high, spread.grain
     searching = k > 0
     while searching:
         span = high.to(tl.int64) - low
@@ -78,8 +96,8 @@ def _select(keys, counts, survey, k, slack):
         pair_c, pair_d = _pivot_pair(low, step, span, 4), _pivot_pair(low, step, span, 6)
         a = tl.zeros([LANES], tl.int32)
         b, c, d = a, a, a
-        depth = k * 0
-        while depth < tl.minimum(most, LANE_DEPTH):
+        depth = runtime_int(0)
+        while depth < tl.minimum(spread.most, LANE_DEPTH):
             # Loaded as a matrix, the keys give the sums a layout that needs no further barrier.
             depths = depth + tl.arange(0, 2)[:, None]
             places = depths * LANES + tl.arange(0, LANES)[None, :]
@@ -88,7 +106,7 @@ def _select(keys, counts, survey, k, slack):
             c, d = c + _reach(some, pair_c), d + _reach(some, pair_d)
             depth += 2
         totals = sums(a, b, c, d)
-        passed, excess = k * 0, k * 0
+        passed, excess = runtime_int(0), runtime_int(0)
         for pivot in tl.static_range(_PIVOTS):
             total = (totals[pivot // 2] >> (16 * (pivot % 2))) & 0xFFFF
             passed += (total >= k).to(tl.int32)
@@ -101,11 +119,12 @@ def _select(keys, counts, survey, k, slack):
 
 @triton.jit
 def _store_sample(row, candidates):
-    """Fills the candidates with strips from all along the row."""
-    first = blocks_of(row) * 0
+    """Fills the candidates with quads from all along the row."""
+    first = runtime_int(0)
     while first < _SAMPLED_BLOCKS:
-        places = strips_of(first + tile_places(WARP_BLOCKS))
-        keys = lane_keys(row, (2 * places + 1) * blocks_of(row) // (2 * _SAMPLED_BLOCKS))
+        places = quads_of(first + tile_places(WARP_BLOCKS))
+        quads = (2 * places + 1) * blocks_of(row) // (2 * _SAMPLED_BLOCKS)
+        keys = by_lane(key_of(load_tile(row, quads)))
         depths = tl.arange(0, keys.shape[0])[:, None]
         tl.store(candidates + first * BLOCK + depths * LANES + tl.arange(0, LANES)[None, :], keys)
         first += TILE_BLOCKS
@@ -127,38 +146,41 @@ def _likely_ranks(counts, rank, size):
 def _collect(row, summary, candidates, bottom, ceiling):
     """Keeps the keys strictly between the two, each lane its own, and counts those around them."""
     count = list_blocks(row, summary, choose_reaching(row, summary, bottom))
-    lanes = tl.arange(0, LANES)[None, :]
-    from_bottom = tl.zeros([LANES], tl.int32)
-    between = from_bottom
-    from_ceiling = from_bottom
-    above = from_bottom
-    start = count * 0
+    lanes = tl.arange(0, LANES)
+    low, high = value_of(bottom), value_of(ceiling)
+    from_bottom = tl.zeros([LANES], tl.float32)
+    from_ceiling, above = from_bottom, from_bottom
+    between = tl.zeros([LANES], tl.int32)
+    start = runtime_int(0)
     while start < count:
-        keys = lane_keys(row, strips_of(listed_blocks(summary, start, count)))
-        from_bottom += tl.sum((keys >= bottom).to(tl.int32), 0)
-        from_ceiling += tl.sum((keys >= ceiling).to(tl.int32), 0)
-        above += tl.sum((keys > ceiling).to(tl.int32), 0)
-        inside = ((keys > bottom) & (keys < ceiling)).to(tl.int32)
-        seen = between[None, :] + tl.cumsum(inside, 0)
-        # Reservoir sampling: a full lane stays a fair sample, even of a sorted row.
+        values = by_lane(load_tile(row, quads_of(listed_blocks(summary, start))))
+        from_bottom += count_by_lane(values >= low)
+        from_ceiling += count_by_lane(values >= high)
+        above += count_by_lane(values > high)
+        inside = ((values > low) & (values < high)).to(tl.int32)
+        seen = between + tl.sum(inside, 0)
+        # Reservoir sampling by tiles: a full lane stays a fair sample, even of a sorted row.
         luck = ((seen * LANES + lanes) * 0x61C88647 >> 16) & 0xFFFF
-        depth = tl.where(seen <= LANE_DEPTH, seen - 1, luck * seen >> 16)
-        tl.store(candidates + depth * LANES + lanes, keys, (inside != 0) & (depth < LANE_DEPTH))
-        between += tl.sum(inside, 0)
+        first = tl.where(between < LANE_DEPTH, between, luck * seen >> 16)
+        depths = (first[None, :] + tl.cumsum(inside, 0) - inside) & (LANE_DEPTH - 1)
+        storing = (inside != 0) & (first < LANE_DEPTH)[None, :]
+        store_by_lane(candidates, depths * LANES + lanes[None, :], key_of(values), storing)
+        between = seen
         start += TILE_BLOCKS
     # The sums' barrier also publishes the candidates.
-    return between, sums(from_bottom, between, from_ceiling, above)
+    return between, sums(
+        from_bottom.to(tl.int32), between, from_ceiling.to(tl.int32), above.to(tl.int32)
+    )
 
 
 @triton.jit
 def top_k_floor(row, summary, top, k):
     """A key that exactly the k best tokens, and their ties, reach. It overwrites the masses."""
-    tops, masses, _listed = summary
-    candidates = masses.to(tl.pointer_type(tl.int32))
+    candidates = pointer(summary.spare, tl.int32)
     # Each block's top is a token, so the k-th of those bounds the k-th token from below. The bound
     # is close as long as many blocks stay under it, and a short row fits whole anyway.
     from_tops = (k * 8 <= blocks_of(row) * 5) | (blocks_of(row) <= _SAMPLED_BLOCKS)
-    keys = tops
+    keys = summary.tops
     counts = (blocks_of(row) + LANES - 1 - tl.arange(0, LANES)) // LANES
     if from_tops == 0:
         _store_sample(row, candidates)
@@ -166,22 +188,21 @@ def top_k_floor(row, summary, top, k):
         counts = tl.full([LANES], LANE_DEPTH, tl.int32)
 
     # The answer lies from `low` to `high`, and has `rank` among the `size` keys that were sampled.
-    low, high = top * 0 + LOWEST_KEY, top
+    low, high = runtime_int(LOWEST_KEY), top
     rank, size = k, blocks_of(row) * BLOCK
-    collected = k < 0
+    collected = runtime_bool(False)
     while low < high:
-        survey = _survey(keys, counts)
-        _lowest, _highest, _grain, most = survey
-        complete = collected & (most <= LANE_DEPTH)
-        deep, shallow, slack = rank, rank * 0, tl.where(complete, 0, k // 8 + 16)
+        spread = _spread_of(keys, counts)
+        complete = collected & (spread.most <= LANE_DEPTH)
+        deep, shallow, slack = rank, runtime_int(0), tl.where(complete, 0, k // 8 + 16)
         if (from_tops | complete) == 0:
             centre, margin = _likely_ranks(counts, rank, size)
             deep, shallow, slack = centre + margin + 1, centre - margin, margin // 8
-        bottom = tl.maximum(_select(keys, counts, survey, deep, slack), low)
+        bottom = tl.maximum(_select(keys, counts, spread, deep, slack), low)
         if complete:
             low, high = bottom, bottom
         else:
-            ceiling = tl.where(shallow > 0, _select(keys, counts, survey, shallow, slack), high)
+            ceiling = tl.where(shallow > 0, _select(keys, counts, spread, shallow, slack), high)
             ceiling = tl.maximum(ceiling, bottom)
             counts, totals = _collect(row, summary, candidates, bottom, ceiling)
             from_bottom, size, from_ceiling, above = totals
@@ -190,7 +211,7 @@ def top_k_floor(row, summary, top, k):
             low, high = _tighten(low, high, ceiling, from_ceiling, above, k)
             collected = (past_bottom >= k) & (from_ceiling < k)
             counts = tl.where(collected, counts, 0)
-            keys, rank, from_tops = candidates, k - from_ceiling, k < 0
+            keys, rank, from_tops = candidates, k - from_ceiling, runtime_bool(False)
     return low
 
 

@@ -6,33 +6,34 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from draftgram.kernels.triton.operands import runtime_bool, runtime_float, runtime_int
 from draftgram.kernels.triton.sampling.jobs import LANES, WARPS
 from draftgram.kernels.triton.sampling.passes import (
     TILE_BLOCKS,
     WARP_BLOCKS,
+    by_lane,
     choose,
     choose_reaching,
-    lane_keys,
     list_blocks,
     listed_blocks,
     load_bounds,
-    maxima,
-    strips_of,
+    quads_of,
     sums,
     weigh_blocks,
 )
 from draftgram.kernels.triton.sampling.tiles import (
-    INFINITE_KEY,
     INFINITY,
     LOG2_E,
     blocks_of,
+    grain_of,
     key_of,
+    load_tile,
     value_of,
     weight_of,
 )
 
-_BLOCKS_BETWEEN_CHECKS = tl.constexpr(8 * TILE_BLOCKS.value)
-_PIVOTS = tl.constexpr(16)
+_BLOCKS_BETWEEN_CHECKS = tl.constexpr(128)
+_PIVOTS = tl.constexpr(8)
 
 
 @triton.jit
@@ -41,7 +42,7 @@ def _bound_unread(row, summary, top, floor, scale, limit):
     least = tl.zeros([LANES], tl.float32)
     most = least
     doubts = least
-    first = top * 0
+    first = runtime_int(0)
     while first < blocks_of(row):
         _reaching, lower, upper = load_bounds(row, summary, first, top, floor, scale)
         unread = upper - lower <= limit
@@ -56,7 +57,7 @@ def _bound_unread(row, summary, top, floor, scale, limit):
 @triton.jit
 def _choose_doubtful(row, summary, top, floor, scale, above, limit):
     chosen = tl.zeros([LANES], tl.int32)
-    first = top * 0
+    first = runtime_int(0)
     while first < blocks_of(row):
         _reaching, lower, upper = load_bounds(row, summary, first, top, floor, scale)
         chosen = choose(chosen, (upper - lower > above) & (upper - lower <= limit), first)
@@ -67,13 +68,13 @@ def _choose_doubtful(row, summary, top, floor, scale, above, limit):
 @triton.jit
 def _add_weights(row, summary, top, floor, scale, count, known, budget):
     """Adds the listed blocks' weights to `known`, and stops once that reaches the budget."""
-    start = count * 0
+    start = runtime_int(0)
     while (start < count) & (known < budget):
         end = tl.minimum(start + _BLOCKS_BETWEEN_CHECKS, count)
         weights = tl.zeros([WARP_BLOCKS, 1, WARPS, 1], tl.float32)
         while start < end:
-            blocks = listed_blocks(summary, start, count)
-            keys, mass = weigh_blocks(row, summary, blocks, floor, scale)
+            blocks = listed_blocks(summary, start)
+            keys, mass = weigh_blocks(row, blocks, floor, scale)
             weights += mass * weight_of(keys, top, scale)
             start += TILE_BLOCKS
         known += tl.sum(tl.sum(weights, 0))
@@ -87,9 +88,8 @@ def weighs_less(row, summary, top, floor, scale, budget):
     A block that reaches the floor gives at least its top and at most its mass. The most doubtful
     blocks are read until the bounds agree, which on a peaked row takes few, or none.
     """
-    known = budget * 0
-    limit = known + INFINITY
-    fits = known < 0
+    known, limit = runtime_float(0), runtime_float(INFINITY)
+    fits = runtime_bool(False)
     undecided = known < budget
     while undecided:
         least, most, in_doubt, doubts = _bound_unread(row, summary, top, floor, scale, limit)
@@ -106,36 +106,45 @@ def weighs_less(row, summary, top, floor, scale, budget):
 
 
 @triton.jit
-def top_p_floor(row, summary, top, floor, scale, total, top_p):
-    """The lowest key that top-p keeps, where the tokens from `floor` up weigh `total`.
+def _weigh_from(row, summary, top, scale, pivots, low, high):
+    """The weight from each pivot up, and the outermost keys from `low` to `high`."""
+    count = list_blocks(row, summary, choose_reaching(row, summary, low))
+    thresholds = value_of(pivots)[:, None, None]
+    totals = tl.zeros([_PIVOTS, LANES], tl.float32)
+    lowest = tl.full([LANES], INFINITY, tl.float32)
+    highest = -lowest
+    start = runtime_int(0)
+    while start < count:
+        values = by_lane(load_tile(row, quads_of(listed_blocks(summary, start))))
+        weights = tl.exp2((values - value_of(top)) * scale)
+        reaching = (values[None, :, :] >= thresholds).to(tl.float32)
+        totals += tl.sum(reaching * weights[None, :, :], 1)
+        lowest = tl.minimum(lowest, tl.min(tl.where(values >= value_of(low), values, INFINITY), 0))
+        below = tl.where(values <= value_of(high), values, -INFINITY)
+        highest = tl.maximum(highest, tl.max(below, 0))
+        start += TILE_BLOCKS
+    return tl.sum(totals, 1), tl.min(key_of(lowest)), tl.max(key_of(highest))
 
-    Each pass weighs the keys from several thresholds up, and goes on between two of them.
+
+@triton.jit
+def top_p_floor(row, summary, top, floor, scale, total, top_p):
+    """The lowest key from `floor` up that top-p keeps, where top-k keeps a weight of `total`.
+
+    Each pass weighs the keys from several pivots up, and goes on between two of them.
     """
-    _job, token_count, _logits, _kind, _marks, _mask = row
     # Lighter tokens than this weigh less, all together, than what top-p drops.
-    lightest = (1 - top_p) * total / (2 * token_count).to(tl.float32)
+    lightest = (1 - top_p) * total / (2 * row.token_count).to(tl.float32)
     low = tl.maximum(floor, key_of(value_of(top) + tl.log(lightest) * LOG2_E / scale))
     high = top
+    grain = grain_of(row)
     while low < high:
-        span = high.to(tl.int64) - low
-        step = span // _PIVOTS + 1
-        pivots = (low + tl.minimum(tl.arange(0, _PIVOTS) * step, span + 1)).to(tl.int32)
-        count = list_blocks(row, summary, choose_reaching(row, summary, low))
-        weights = tl.zeros([_PIVOTS, LANES], tl.float32)
-        lowest = tl.full([LANES], INFINITE_KEY, tl.int32)
-        highest = -lowest
-        start = count * 0
-        while start < count:
-            keys = lane_keys(row, strips_of(listed_blocks(summary, start, count)))
-            reaching = keys[None, :, :] >= pivots[:, None, None]
-            weights += tl.sum(tl.where(reaching, weight_of(keys, top, scale)[None, :, :], 0.0), 1)
-            lowest = tl.minimum(lowest, tl.min(tl.where(keys >= low, keys, INFINITE_KEY), 0))
-            highest = tl.maximum(highest, tl.max(tl.where(keys <= high, keys, -INFINITE_KEY), 0))
-            start += TILE_BLOCKS
-        totals = tl.sum(weights, 1)
-        low = tl.max(tl.where((totals >= top_p * total) & (totals > 0), pivots, low))
-        # The range shrinks to keys that exist, which ends the search when one is left.
-        minus_first, last, _first_again, _last_again = maxima(-lowest, highest, -lowest, highest)
-        high = tl.minimum(low + step - 1, last).to(tl.int32)
-        low = tl.maximum(low, -minus_first)
+        # Evenly spaced values, since nearly all keys lie close to zero and few logits do.
+        shares = (tl.arange(0, _PIVOTS) + 1).to(tl.float32) * (1 / (_PIVOTS + 1))
+        pivots = key_of(value_of(low) * (1 - shares) + value_of(high) * shares)
+        pivots = tl.minimum(tl.maximum(pivots, low + 1), high)
+        totals, lowest, highest = _weigh_from(row, summary, top, scale, pivots, low, high)
+        enough = (totals >= top_p * total) & (totals > 0)
+        # The range shrinks to keys that can exist, which ends the search when one is left.
+        low = (tl.maximum(tl.max(tl.where(enough, pivots, low)), lowest) + grain - 1) & -grain
+        high = tl.minimum(tl.min(tl.where(enough, high, pivots - 1)), highest) & -grain
     return low

@@ -7,55 +7,90 @@ import torch
 import triton
 import triton.language as tl
 
-from draftgram.kernels.limits import MAX_VOCAB
 from draftgram.kernels.runtime.triton_kernel import TritonKernel
 from draftgram.kernels.sampling.state import LOGIT_KINDS
-from draftgram.kernels.triton.operands import compiled_once, pointer
+from draftgram.kernels.triton.operands import compiled_once, pointer, runtime_int
+from draftgram.kernels.triton.sampling.jobs import LANES, WARPS
+from draftgram.kernels.triton.sampling.lanes import QUAD
+from draftgram.kernels.triton.sampling.passes import quads_of, tile_places
 from draftgram.kernels.triton.sampling.tiles import (
+    ABOVE_ALL_RANKS,
+    BLOCK,
+    BLOCK_QUADS,
     FLOAT32,
     INFINITY,
+    LAST_ID,
+    LOG2_E,
     NO_RANK,
+    Row,
+    allows_quads,
+    id_of,
     key_of,
     load_logits,
+    load_quads,
+    nan_to_infinity,
     rank_of,
     unrank,
 )
 
-# Lane i watches the ids that are i modulo _LANES, so the pass needs no exchange between threads.
-_LANES = tl.constexpr(1024)
+# Lane i watches the quads that are i modulo LANES, so the pass needs no exchange between threads.
 _DEPTH = tl.constexpr(8)
-_LANE_IDS = tl.constexpr(MAX_VOCAB // _LANES.value)
+"""The quads that a lane loads at once."""
+_LOWEST_FLOAT = tl.constexpr(-3.4e38)
 
 
 @triton.jit
-def _scan_row(logits, kind, token_count, weighing):
-    """Each lane's best rank. If weighing, also the best logit, and the row's weight beside it."""
-    best = tl.full([_LANES], NO_RANK, tl.int64)
-    peaks = tl.full([_LANES], -3.4e38, tl.float32)
-    sums = tl.zeros([_LANES], tl.float32)
-    start = tl.full([], 0, tl.int32)
-    while start < token_count:
-        ids = start + tl.arange(0, _DEPTH)[:, None] * _LANES + tl.arange(0, _LANES)[None, :]
-        values = load_logits(logits, kind, ids, token_count)
-        best = tl.maximum(best, tl.max(rank_of(key_of(values), ids), 0))
+def _scan_row(row, weighing):
+    """The rank of each lane's best quad, by its first id. If weighing, also the row's weight."""
+    lanes = tl.reshape(tl.arange(0, LANES), (1, 1, WARPS, BLOCK_QUADS))
+    best = tl.full([1, 1, WARPS, BLOCK_QUADS], -INFINITY, tl.float32)
+    best_quads = lanes
+    totals = tl.zeros([1, 1, WARPS, BLOCK_QUADS], tl.float32)
+    first = runtime_int(0)
+    while first * BLOCK < row.token_count:
+        quads = quads_of(first + tile_places(_DEPTH))
+        values = nan_to_infinity(load_quads(row, quads))
+        tops = tl.max(values, 1, keep_dims=True)
+        top = tl.max(tops, 0, keep_dims=True)
+        top_quads = tl.min(tl.where(tops == top, quads, LAST_ID), 0, keep_dims=True)
+        best_quads = tl.where(top > best, top_quads, best_quads)
+        higher = tl.maximum(best, top)
         if weighing:
-            higher = tl.maximum(peaks, tl.max(values, 0))
-            sums = sums * tl.exp(peaks - higher) + tl.sum(tl.exp(values - higher[None, :]), 0)
-            peaks = higher
-        start += _DEPTH * _LANES
-    peak = tl.max(peaks)
-    return best, peak, tl.sum(sums * tl.exp(peaks - peak))
+            weights = tl.sum(_weights(values, higher), 1, keep_dims=True)
+            totals = totals * _weights(best, higher) + tl.sum(weights, 0, keep_dims=True)
+        best = higher
+        first += _DEPTH * WARPS
+    best, totals = tl.reshape(best, [LANES]), tl.reshape(totals, [LANES])
+    peak = tl.max(best)
+    leaders = rank_of(key_of(best), tl.reshape(best_quads, [LANES]) * QUAD)
+    return leaders, peak, tl.sum(totals * _weights(best, peak))
 
 
 @triton.jit
-def _pop_best(best, logits, kind, token_count):
-    """Takes the best token out of its lane."""
+def _weights(values, top):
+    return tl.exp2((values - tl.maximum(top, _LOWEST_FLOAT)) * LOG2_E)
+
+
+@triton.jit
+def _next_best(row, leaders, last):
+    """The best rank below `last`, and the leaders without it. Reads the quads of one lane."""
+    lanes = tl.arange(0, LANES)
+    lane = id_of(tl.max(leaders)) // QUAD % LANES
+    best = tl.full([LANES], NO_RANK, tl.int64)
+    second = best
+    first = runtime_int(0)
+    while first < row.token_count:
+        places = tl.arange(0, 2)[:, None] * LANES + lanes[None, :]
+        ids = first + (places // QUAD * LANES + lane) * QUAD + places % QUAD
+        ranks = rank_of(key_of(nan_to_infinity(load_logits(row, ids))), ids)
+        ranks = tl.where(ranks < last, ranks, NO_RANK)
+        upper, lower = tl.max(ranks, 0), tl.min(ranks, 0)
+        second = tl.maximum(tl.maximum(second, lower), tl.minimum(best, upper))
+        best = tl.maximum(best, upper)
+        first += 2 * LANES * LANES
     rank = tl.max(best)
-    token, value = unrank(rank)
-    ids = (token & (_LANES - 1)) + tl.arange(0, _LANE_IDS) * _LANES
-    others = rank_of(key_of(load_logits(logits, kind, ids, token_count)), ids)
-    following = tl.max(tl.where(others < rank, others, NO_RANK))
-    return tl.where(best == rank, following, best), token, value
+    following = tl.max(tl.where(best == rank, second, best))
+    return rank, tl.where(lanes == lane, following, leaders)
 
 
 @compiled_once
@@ -67,17 +102,29 @@ def find_top_tokens(
     index = tl.program_id(0).to(tl.int64)
     offset = index // width * row_stride + index % width * node_stride
     address = logits + offset * tl.where(kind == FLOAT32, 4, 2)
-    best, peak, total = _scan_row(address, kind, token_count, probs != 0)
+    in_quads = allows_quads(address, kind, token_count, token_count)
+    row = Row(
+        job=0,
+        token_count=token_count,
+        logits=address,
+        kind=kind,
+        in_quads=in_quads,
+        marks=0,
+        mask=0,
+    )
+    leaders, peak, total = _scan_row(row, probs != 0)
+    rank = tl.full([], ABOVE_ALL_RANKS, tl.int64)
     place = index * count
     while place < (index + 1) * count:
-        best, token, value = _pop_best(best, address, kind, token_count)
+        rank, leaders = _next_best(row, leaders, rank)
+        token, value = unrank(rank)
         tl.store(pointer(out, tl.int32) + place, token)
-        prob = tl.where((token >= 0) & (peak < INFINITY), tl.exp(value - peak) / total, 0.0)
+        prob = tl.where((token >= 0) & (peak < INFINITY), _weights(value, peak) / total, 0.0)
         tl.store(pointer(probs, tl.float32) + place, prob, probs != 0)
         place += 1
 
 
-FIND_TOP_TOKENS = TritonKernel(find_top_tokens, num_warps=8)
+FIND_TOP_TOKENS = TritonKernel(find_top_tokens, num_warps=WARPS.value)
 
 
 def launch_top_tokens(logits: torch.Tensor, out: torch.Tensor, probs: torch.Tensor | None) -> None:

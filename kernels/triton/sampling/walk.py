@@ -8,7 +8,7 @@ import triton.language as tl
 
 from draftgram.kernels.sampling import state
 from draftgram.kernels.status import Status
-from draftgram.kernels.triton.operands import compiled_once, not_a_number, pointer
+from draftgram.kernels.triton.operands import compiled_once, not_a_number, pointer, runtime_int
 from draftgram.kernels.triton.sampling.jobs import (
     CHOICE,
     JOB_WORDS,
@@ -61,7 +61,7 @@ def _push_recent(recent, emitted, count):
 @triton.jit
 def _clear_top(tokens, logprobs, width, top, reported, wanted):
     """Clears a row's [width, top] entries, but for the first `wanted` of the first `reported`."""
-    start = top * 0
+    start = runtime_int(0)
     while start < width * top:
         places = start + tl.arange(0, _CLEARED_TILE)
         unused = (places < width * top) & ((places >= reported * top) | (places % top >= wanted))
@@ -84,8 +84,8 @@ def walk_trees(
     root = job_at(jobs, row * width)
     emitted = tl.full([NODES], -1, tl.int32)
     visited = tl.full([NODES], -1, tl.int32)
-    count = tl.full([], 0, tl.int32)
-    wanted = count - 1
+    count = runtime_int(0)
+    wanted = runtime_int(-1)
     status = tl.load(pointer(out_status, tl.int32) + row)
     if status == _RUNNING:
         job = root + lane * JOB_WORDS
@@ -98,7 +98,7 @@ def walk_trees(
         room = tl.load(slot_state + SLOT_MAX_TOKENS) - length
         wanted = tl.load(slot_state + SLOT_LOGPROBS)
 
-        node = tl.full([], 0, tl.int32)
+        node = runtime_int(0)
         while (node < NODES) & (status == _RUNNING):
             token = tl.sum(tl.where(lane == node, choices, 0))
             if token < 0:

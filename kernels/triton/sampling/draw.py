@@ -1,0 +1,131 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""Draws a token from a whole row by its summary, and reads again only the blocks that matter."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from draftgram.kernels.triton.operands import runtime_bool, runtime_int
+from draftgram.kernels.triton.sampling.jobs import LANES, TOP_K_FLOOR, TOP_K_TOTAL, store_float
+from draftgram.kernels.triton.sampling.passes import (
+    choose,
+    choose_reaching,
+    load_bounds,
+    narrow,
+    total_weight,
+)
+from draftgram.kernels.triton.sampling.race import (
+    MAX_DRAWS,
+    NO_TOKEN,
+    block_noise,
+    floor_after,
+    stream_of,
+    token_noise,
+    winner_of,
+)
+from draftgram.kernels.triton.sampling.tiles import (
+    INFINITE_KEY,
+    LOWEST_KEY,
+    blocks_of,
+    id_of,
+    key_of,
+    load_block,
+    rank_of,
+    weight_of,
+)
+from draftgram.kernels.triton.sampling.top_k import top_k_floor
+from draftgram.kernels.triton.sampling.top_p import weighs_less
+
+
+class Race(NamedTuple):
+    """One attempt."""
+
+    stream: tl.tensor
+    top: tl.tensor
+    floor: tl.tensor
+    scale: tl.tensor
+
+
+@triton.jit
+def _block_scores(row, summary, first, race):
+    """The least and the most that LANES blocks can score in the race."""
+    reaching, least, most = load_bounds(row, summary, first, race.top, race.floor, race.scale)
+    noise = block_noise(race.stream, first + tl.arange(0, LANES))
+    return tl.where(reaching, least / noise, -1.0), tl.where(reaching, most / noise, -1.0)
+
+
+@triton.jit
+def _choose_contenders(row, summary, race):
+    """The blocks that could win. Only their masses need to follow a floor that has risen."""
+    sure = tl.zeros([LANES], tl.float32)
+    first = runtime_int(0)
+    while first < blocks_of(row):
+        least, _most = _block_scores(row, summary, first, race)
+        sure = tl.maximum(sure, least)
+        first += LANES
+    bar = tl.max(sure)
+    chosen = tl.zeros([LANES], tl.int32)
+    first = runtime_int(0)
+    while first < blocks_of(row):
+        _least, most = _block_scores(row, summary, first, race)
+        chosen = choose(chosen, most >= bar, first)
+        first += LANES
+    return chosen
+
+
+@triton.jit
+def _run_race(row, summary, race):
+    """Draws a block, and then a token in it. Returns the token and its key."""
+    best = tl.full([LANES], -1, tl.int64)
+    first = runtime_int(0)
+    while first < blocks_of(row):
+        _least, most = _block_scores(row, summary, first, race)
+        best = tl.maximum(best, rank_of(key_of(most), first + tl.arange(0, LANES)))
+        first += LANES
+    block = tl.minimum(id_of(tl.max(best)), blocks_of(row) - 1)
+    ids, values = load_block(row, block)
+    keys = key_of(values)
+    weights = weight_of(keys, tl.load(summary.tops + block), race.scale)
+    token = winner_of(weights / token_noise(race.stream, ids), keys >= race.floor, ids)
+    return token, tl.sum(tl.where(ids == token, keys, 0))
+
+
+@triton.jit
+def draw_from_row(row, summary, draw):
+    top, scale = draw.top, draw.scale
+    floor = runtime_int(LOWEST_KEY)
+    if draw.top_k != 0:
+        floor = top_k_floor(row, summary, top, draw.top_k)
+    tl.store(row.job + TOP_K_FLOOR, floor)
+
+    budget = draw.top_p
+    refused = runtime_int(-INFINITE_KEY)
+    raised = runtime_bool(False)
+    choice, attempt = runtime_int(NO_TOKEN), runtime_int(0)
+    while (choice < 0) & (attempt < MAX_DRAWS):
+        race = Race(stream_of(draw, attempt), top, floor, scale)
+        # One call serves both reasons to weigh blocks again, since each call is a copy of the code.
+        if raised | ((attempt == 0) & (draw.top_k != 0)):
+            if raised:
+                chosen = _choose_contenders(row, summary, race)
+            else:
+                chosen = choose_reaching(row, summary, floor)
+            narrow(row, summary, chosen, floor, scale)
+        if (attempt == 0) & (draw.top_p < 1):
+            total = total_weight(row, summary, top, floor, scale)
+            store_float(row.job + TOP_K_TOTAL, total)
+            budget = draw.top_p * total
+        token, key = _run_race(row, summary, race)
+        # What top-p has dropped once tells about every lower key.
+        kept = (key >= draw.min_p_floor) & (key > refused)
+        if kept & (key < top) & (draw.top_p < 1):
+            kept = weighs_less(row, summary, top, key + 1, scale, budget)
+        floor = floor_after(draw, floor, key)
+        raised |= floor != race.floor
+        refused = tl.maximum(refused, key)
+        choice = tl.where(kept, token, choice)
+        attempt += 1
+    return choice
