@@ -72,6 +72,7 @@ struct alignas(32) Scorer {
   // Finds the tail in the sources that requests share.
   DG_FN void look_up(const Warp& warp, const DrafterState& state, const RequestSources& sources,
                      const Place& place) {
+    if (sources.corpora.visible_count) sources.corpora.find(warp, tail, corpora);
     const int levels = levels_within(place.reach);
     if (sources.salt) {
       for_each_level(warp, sources.salt, tail, [&](int level, ContextHash hash) {
@@ -79,7 +80,6 @@ struct alignas(32) Scorer {
         if (sources.is_recycling) recycled.aim(state.recycled, level, hash);
       });
     }
-    if (sources.corpora.visible_count) sources.corpora.find(warp, tail, corpora);
     // A CPU does this later, when the tables' lines have come.
     if constexpr (!Warp::kIsSerial) read_tables(warp, state, sources, place);
   }
