@@ -1,6 +1,7 @@
 """Short runs that reach every CUDA kernel. All builds must yield exactly the same results."""
 
 import tempfile
+from unittest import mock
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ import torch
 import draftgram as dg
 from draftgram.kernels.hints import JUMP
 from draftgram.kernels.masks.grammar_feed import ROOT_ONLY, GrammarFeed
+from tests.reference import trie_build as reference
 
 VOCAB = 989
 
@@ -44,6 +46,16 @@ def flawed_repeats(rng, length, period):
     """Matches of every length abound in it."""
     text = np.resize(rng.integers(5, size=period), length)
     return np.where(rng.random(length) < 0.03, 5, text).tolist()
+
+
+def older_indexes():
+    """Within it, corpora are built as the first releases built and saved them."""
+
+    def build_arrays(text, vocab_size, _):
+        nodes, edges, successors = reference.build(text.tolist(), vocab_size, is_older=True)
+        return tuple(np.array(array, np.int32) for array in (nodes, edges, successors))
+
+    return mock.patch("draftgram.corpus.index.trie_build.build_arrays", build_arrays)
 
 
 def every_source(device):
@@ -95,8 +107,10 @@ def pools_of_every_size(device):
     """Each size shares out a warp's lanes in its own way. Nodes have many more edges than lanes."""
     run = Run(device, max_requests=5, max_nodes=10, max_corpora=5, chain=True)
     texts = [[token for other in run.text(400) for token in (3, other)] for _ in range(5)]
-    for number, text in enumerate(texts):
-        run.drafter.corpora.add(str(number), [text] * (2 - number % 2))
+    with older_indexes():  # Their repeated text takes walks to guess.
+        run.drafter.corpora.add("0", [texts[0]] * 2)
+    for number in range(1, 5):
+        run.drafter.corpora.add(str(number), [texts[number]] * (2 - number % 2))
     for slot, text in enumerate(texts):
         names = [str(number) for number in range(slot + 1)]
         run.drafter.add_request(slot, text[100 : 120 + slot], corpora=names, history=False)

@@ -24,8 +24,11 @@ def edge_key(text, end, level):
     return key ^ key >> 16
 
 
-def build(text, vocab_size):
-    """Returns nodes, edges and successors as lists of int32 values. Nodes come breadth first."""
+def build(text, vocab_size, is_older=False):
+    """Returns nodes, edges and successors as lists of int32 values. Nodes come breadth first.
+
+    An older index has a node for every context that occurs twice.
+    """
     nodes, edges, successors = [], [], []
     queue = [(0, [p for p, token in enumerate(text) if 0 <= token < vocab_size])]
     for level, positions in queue:
@@ -43,8 +46,10 @@ def build(text, vocab_size):
             if BOUNDARY not in text[max(0, p - ORDERS[level + 1]) : p]:
                 groups[edge_key(text, p, level)].append(p)
         for key, group in sorted(groups.items()):
-            edges.append([_signed(key), ~group[0] if len(group) == 1 else len(queue)])
-            if len(group) > 1:
+            alike = level + 2 == len(ORDERS) and len({text[p] for p in group}) == 1
+            is_leaf = len(group) == 1 or (alike and not is_older)
+            edges.append([_signed(key), ~group[0] if is_leaf else len(queue)])
+            if not is_leaf:
                 queue.append((level + 1, group))
     return [*nodes, [len(edges), len(successors), 0]], edges, successors
 

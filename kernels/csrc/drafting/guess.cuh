@@ -56,8 +56,8 @@ struct Guesser {
     return lead.text == kOwnContext && back >= 1 && back <= kTail ? tail()[kTail - back] : -1;
   }
 
-  // A position of -1 stands for text that the corpus has more than once. It takes a walk a token,
-  // which ends at the shortest context that leaves no doubt: a longer one could only agree.
+  // A position of -1 stands for text that an older index has no position for. It takes a walk a
+  // token, which ends at the shortest context that leaves no doubt: a longer one could only agree.
   DG_FN int32_t follow_corpus(const Trie& trie) {
     if (lead.position >= 0) return lead.position < trie.text_size ? trie.text[lead.position] : -1;
     TrieNode deepest = {};

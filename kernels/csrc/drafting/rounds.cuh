@@ -332,7 +332,7 @@ struct Growth {
       const int pooled = credit.origin() - kFromCorpus;
       const TrieHits& hits = scorer.corpora.hits[pooled];
       const bool is_deepest = order_at(hits.depth) == credit.length();
-      // A walk is a dozen loads in a row, so it is only for text that no other source has.
+      // Without a position each guess takes a walk, which pays only where no other source leads.
       if (is_deepest &&
           (hits.targets[0] < 0 ||
            (lead.length < 4 && hits.depth == kLevels &&

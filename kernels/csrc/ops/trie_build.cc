@@ -186,10 +186,17 @@ class LevelBuilder {
     }
   }
 
+  bool go_on_alike(const uint64_t* items, int64_t count) const {
+    const auto token_at = [&](int64_t i) { return a_.text[static_cast<uint32_t>(items[i])]; };
+    bool alike = true;
+    each(count, [&](int64_t i) { alike = alike && token_at(i) == token_at(0); });
+    return alike;
+  }
+
   void emit_edge(const uint64_t* items, int64_t count) {
     int32_t* edge = a_.edges + 2 * edges_++;
     edge[0] = key_of(items[0]);
-    if (count == 1) {
+    if (count == 1 || (a_.level + 1 == kLevels && go_on_alike(items, count))) {
       edge[1] = ~static_cast<uint32_t>(items[0]);
       return;
     }

@@ -15,6 +15,7 @@ from draftgram.corpus.index.trie import Trie
 from draftgram.corpus.index.trie_build import build_trie
 from draftgram.corpus.tensor_file import read_tensors, tokenizer_fingerprint, write_tensors
 from tests.corpus.file_tools import ByteTokenizer, write
+from tests.gpu.scenarios import older_indexes
 from tests.reference import trie_build as reference
 
 VERSION_1 = Path(__file__).parent / "data/index-v1.safetensors"
@@ -38,7 +39,8 @@ def index(tmp_path):
 
 def test_a_version_1_file_loads_for_good():
     """Never write this file again: it stands for those that users have."""
-    assert equal(load_index(VERSION_1, 256, TOKENIZER), build())
+    with older_indexes():
+        assert equal(load_index(VERSION_1, 256, TOKENIZER), build())
 
 
 @pytest.mark.parametrize(
