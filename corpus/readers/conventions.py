@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from draftgram.corpus.readers import responses
+from draftgram.corpus.readers.endings import NoResponse, check_success
 from draftgram.corpus.readers.fields import (
     as_list,
     as_object,
@@ -17,7 +18,7 @@ from draftgram.corpus.readers.messages import (
     is_message,
     is_message_list,
 )
-from draftgram.corpus.readers.responses import NoResponse, is_response
+from draftgram.corpus.readers.responses import is_response
 
 # Where a record keeps its request: pairs, OpenAI's batch input, LiteLLM's spend logs, SGLang.
 BODY_FIELDS = ("request", "request_body", "body", "params", "proxy_server_request", "obj")
@@ -84,7 +85,7 @@ def is_pair(record: dict[str, Any]) -> bool:
     if not has_ids and isinstance(prompt, list) and len(prompt) > 1 and not is_id_list(prompt):
         return bool(one_for_each_prompt(record, response))
     try:
-        responses.check_success(record)
+        check_success(record)
     except NoResponse:
         return True
     return response is not None or (

@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
-from draftgram.corpus.readers.fields import as_object, objects, unpacked
+from draftgram.corpus.readers.endings import REASON_FIELDS
+from draftgram.corpus.readers.fields import (
+    MissingField,
+    as_object,
+    first,
+    first_filled,
+    follow,
+    objects,
+    unpacked,
+)
 from draftgram.corpus.readers.streams import starts, stream_of
 
 DONE = "[DONE]"
 """The data with which OpenAI ends a stream."""
 
+_LAST_FIELDS = (*REASON_FIELDS, "completionReason", "stop_type", "is_finished", "generated_text")
+_TYPE_FIELDS = ("type", "event", "event_type", "object")
+_PIECE_TYPE = re.compile(r"[-_.](delta|chunk)$|^stream[-_.](start|end)$")
+_FEWEST_WORDS, _PIECE_CHARS = 3, 16
+_DECODER = json.JSONDecoder()
+_NO_SPACE = re.compile(r"\S")
 _FIELD = r"(?:data|event|id|retry|):"
 _STARTS_WITH_FIELD = re.compile(rf"[\s\ufeff]*{_FIELD}")
 _KEEP_ALIVE = re.compile(r"\bping\b|keep.?alive|processing|waiting", re.IGNORECASE)
@@ -59,37 +76,89 @@ def server_sent(texts: Iterable[str]) -> Iterator[Any]:
                 yield _unwrapped({"event": event.event, "data": line.strip()})
 
 
-def events_in(value: str | list[Any]) -> list[Any] | None:
-    """None if the value is no stream."""
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        # These are the lines or the network's chunks, or else several answers.
-        text = "".join(value) if any(item.endswith("\n") for item in value) else "\n".join(value)
-        if starts_like_events(text) and (events := events_in(text)):
-            return events
+def events_in(value: str | list[Any]) -> list[Any]:
+    """The events that the value would have, if it were a stream."""
     if isinstance(value, list):
-        events = [_unwrapped(unpacked(item)) for item in value]
-    elif starts_like_events(value):
-        value = value.lstrip()
-        events = list(server_sent([value]))
-    elif value.lstrip().startswith("{"):
-        events = [unpacked(line) for line in value.split("\n") if line.strip()]
-        is_lines = len(events) > 1 and isinstance(events[0], dict)
-        return events if is_lines and any(map(starts, objects(events))) else None
-    else:
-        return None
+        text = _joined_lines(value)
+        return (text and events_in(text)) or [_unwrapped(unpacked(item)) for item in value]
+    if starts_like_events(value):
+        return [*server_sent([value := value.lstrip()]), *_OTHER_LINE.findall(value)]
+    if not value.lstrip().startswith(("{", "[")):
+        return []
+    events: list[Any] = []
+    rest = 0
+    while start := _NO_SPACE.search(value, rest):
+        try:
+            event, rest = _DECODER.raw_decode(value, start.start())
+        except (ValueError, RecursionError):
+            rest = value.find("\n", start.start()) + 1 or len(value)
+            event = value[start.start() : rest].strip()
+        if not (events or isinstance(event, dict)):
+            return objects(event)
+        events.append(_unwrapped(event))
+    return events
+
+
+def is_stream(value: str | list[Any], events: list[Any]) -> bool:
+    """Whether it surely is one, of a known kind or not."""
     found = objects(events)
-    if isinstance(value, list):
-        return events if stream_of(found) else None
-    others = _OTHER_LINE.findall(value)
-    if stream_of(found):
-        return events + others
+    text = value if isinstance(value, str) else _joined_lines(value)
+    if not starts_like_events(text):
+        is_known = stream_of(found) if isinstance(value, list) else any(map(starts, found))
+        return bool(is_known or (events and _flows(events, found)))
+    if stream_of(found) or _flows(events, found):
+        return True
     # An answer may start with `data:` too, but not go on as only a stream does.
-    is_closed = value.replace("\r", "").endswith("\n\n")
-    is_alive = not events and value.startswith(":") and _KEEP_ALIVE.search(value)
-    is_stream = (
-        DONE in events or len(found) > 1 or (is_closed and (found or events[1:] or is_alive))
-    )
-    return events if is_stream and not others else None
+    text = text.lstrip()
+    is_closed = text.replace("\r", "").endswith("\n\n")
+    is_alive = not events and text.startswith(":") and _KEEP_ALIVE.search(text)
+    is_framed = DONE in events or found[1:] or (is_closed and (found or events[1:] or is_alive))
+    return bool(is_framed) and not _OTHER_LINE.search(text)
+
+
+def may_be_wire(value: Any, events: list[Any]) -> bool:
+    """Whether a text, here unpacked, could as well be an unknown API's stream or body."""
+    if isinstance(value, str):
+        return len(objects(events)) > 1
+    return any(map(_is_ending, objects(value)))
+
+
+def joined_pieces(stream: Any, path: str) -> str | None:
+    """The texts at this path in each event, as one. None if no event has any."""
+    pieces = []
+    for event in events_in(stream) if isinstance(stream, str | list) else ():
+        with suppress(MissingField):
+            pieces.append(follow(event, path) if path else event)
+    texts = [piece for piece in pieces if isinstance(piece, str) and piece != DONE]
+    return "".join(texts) if texts else None
+
+
+def _joined_lines(items: list[Any]) -> str:
+    """Empty unless they are a stream's lines, or the network's chunks of it."""
+    if not all(isinstance(item, str) for item in items):
+        return ""
+    text = "".join(items) if any(item.endswith("\n") for item in items) else "\n".join(items)
+    return text if starts_like_events(text) else ""
+
+
+def _is_ending(event: dict[str, Any]) -> bool:
+    return bool(first_filled(event, _LAST_FIELDS)) or "token" in str(as_object(event.get("usage")))
+
+
+def _flows(events: list[Any], found: list[dict[str, Any]]) -> bool:
+    """Whether events of no known kind show what neither data nor a list of answers does."""
+    if found[1:] and (DONE in events or (_is_ending(found[-1]) and not _is_ending(found[0]))):
+        return True
+    if found[1:] and any(_PIECE_TYPE.search(str(first(e, _TYPE_FIELDS))) for e in found):
+        return True
+    # Tokens bring the space before a word with them, but the first has none.
+    columns = ([event.get(key) for event in found] for key in found[0]) if found else [events]
+    for column in columns:
+        spaced = [text.startswith(" ") for text in column if isinstance(text, str) and text]
+        is_short = len("".join(map(str, column))) < _PIECE_CHARS * len(column)
+        if sum(spaced) >= max(_FEWEST_WORDS, len(spaced) / 3) and not spaced[0] and is_short:
+            return True
+    return False
 
 
 def _unwrapped(event: Any) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from draftgram.corpus.readers.fields import as_object, first
-from draftgram.corpus.readers.messages import Message, read_messages, read_tools
+from draftgram.corpus.readers.messages import Doubt, Message, read_messages, read_tools
 from draftgram.corpus.readers.responses import Response
 
 _MAX_NAMES = 20
@@ -57,14 +57,26 @@ class LeftOut(Counter[str]):
         for response in exchange.responses or ():
             names += response.message.unknown if response.message else ()
         for name in names:
-            self[name if name in self or len(self) < _MAX_NAMES else "others"] += 1
+            is_listed = name in self or len(self) < _MAX_NAMES or isinstance(name, Doubt)
+            self[name if is_listed else "others"] += 1
 
-    def note(self) -> str:
-        names = ", ".join(f"{name} ({count:,})" for name, count in self.most_common())
-        return names and (
-            f"left out what is unknown or missing: {names}. If it holds text, name that with "
-            "--field, --prompt-field or --response-field"
-        )
+    def notes(self) -> list[str]:
+        def listed(doubts: bool) -> str:
+            counts = (pair for pair in self.most_common() if isinstance(pair[0], Doubt) == doubts)
+            return ", ".join(f"{name} ({count:,})" for name, count in counts)
+
+        notes = []
+        if names := listed(doubts=False):
+            notes.append(
+                f"left out what is unknown or missing: {names}. If it holds text, name that with "
+                "--field, --prompt-field or --response-field"
+            )
+        if names := listed(doubts=True):
+            notes.append(
+                f"some responses may be an unknown API's stream or body: {names}. If so, name "
+                "their text with --response-field, where NAME.+.KEY joins a stream's pieces"
+            )
+        return notes
 
 
 def read_options(exchange: Exchange, request: dict[str, Any]) -> None:

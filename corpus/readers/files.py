@@ -126,4 +126,4 @@ class _Documents:
         counts = self._finder.unanswered
         causes = ", ".join(f"{cause} ({count:,})" for cause, count in counts.most_common(5))
         unanswered = causes and f"{counts.total():,} request(s) have no response to index: {causes}"
-        return [*filter(None, (unanswered, self._finder.left_out.note()))]
+        return [*filter(None, (unanswered, *self._finder.left_out.notes()))]

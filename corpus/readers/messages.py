@@ -50,6 +50,10 @@ _ITEM_TYPES = (
 )
 
 
+class Doubt(str):
+    """Among the names of what is unknown, how something was read that may be wire format."""
+
+
 class ToolCall(NamedTuple):
     name: str
     arguments: str
@@ -72,7 +76,7 @@ class Message:
     call_id: str = ""
     """The call that a tool's message answers."""
     unknown: tuple[str, ...] = ()
-    """The names of what was left out of it."""
+    """The names of what was left out of it, or is in doubt."""
 
     @property
     def content(self) -> str:

@@ -19,6 +19,8 @@ from draftgram.corpus.readers.conventions import (
     request_of,
     response_of,
 )
+from draftgram.corpus.readers.endings import OUTCOME_FIELDS, NoResponse, check_success, ending_of
+from draftgram.corpus.readers.events import joined_pieces
 from draftgram.corpus.readers.exchange import Exchange, read_options
 from draftgram.corpus.readers.fields import (
     BadRecord,
@@ -40,7 +42,7 @@ from draftgram.corpus.readers.messages import (
     read_messages,
     read_tools,
 )
-from draftgram.corpus.readers.responses import NoResponse, Response, read_responses
+from draftgram.corpus.readers.responses import Response, read_responses
 from draftgram.corpus.readers.streams import is_gemini
 
 _SYSTEM_FIELDS = (
@@ -64,9 +66,9 @@ def lone_chat(record: dict[str, Any]) -> Exchange | None:
     if not record.keys().isdisjoint(_SYSTEM_FIELDS) and messages and messages[0].role != "system":
         messages[:0] = _system_of(record)
     exchange = Exchange(messages, tools=read_tools(record.get("tools")))
-    if not record.keys().isdisjoint(responses.OUTCOME_FIELDS):
+    if not record.keys().isdisjoint(OUTCOME_FIELDS):
         try:
-            responses.check_success(record)
+            check_success(record)
         except NoResponse as failure:
             exchange.failure = str(failure)
     return exchange
@@ -102,13 +104,13 @@ def _exchange(record: dict[str, Any], request: dict[str, Any], response: Any) ->
     response = {} if response is None and is_open and "response" in record else response
     read_options(exchange, {**as_object(record.get("model_parameters")), **record, **request})
     try:
-        responses.check_success(record)
+        check_success(record)
         turns = read_messages(response) if is_open and is_message_list(response) else []
         if any(turn.role == "tool" for turn in turns) and turns[0].role == "assistant":
             # A completion with tools' results in it took several requests.
             exchange.messages = [*(exchange.messages or ()), *turns]
         elif response is not None:
-            exchange.responses = read_responses(response, responses.ending_of(record))
+            exchange.responses = read_responses(response, ending_of(record))
             _amend_responses(exchange, record, request, response)
         elif exchange.ids and is_id_list(labels := record.get("labels")):
             _split_at_labels(exchange, labels)
@@ -258,10 +260,13 @@ def read_named(record: Any, prompt_path: str | None, response_path: str | None) 
             request = {"prompt": [prompt] if is_message(prompt) else prompt}
     if not response_path:
         return [_exchange(whole, request, response_of(whole, request))]
+    path, is_joined, piece = response_path.partition(".+")
     try:
-        response = follow(record, response_path)
+        response = follow(record, path)
     except MissingField:
         response = None
+    if is_joined and (response := joined_pieces(response, piece.lstrip("."))):
+        response = {"text": response}
     exchange = _exchange(whole, request, {} if response is None else response)
     if response is None:
         exchange.failure = exchange.failure or f"nothing at {response_path}"

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
-from draftgram.corpus.readers.events import DONE, events_in, is_mangled
+from draftgram.corpus.readers.endings import Ending, NoResponse, check_success, ending_of
+from draftgram.corpus.readers.events import DONE, events_in, is_mangled, is_stream, may_be_wire
 from draftgram.corpus.readers.fields import (
     BadRecord,
     as_object,
     describe,
     first,
-    first_filled,
     is_id_list,
     kind,
     objects,
@@ -19,6 +20,7 @@ from draftgram.corpus.readers.fields import (
 )
 from draftgram.corpus.readers.messages import (
     ROLES,
+    Doubt,
     Message,
     absorb,
     is_message,
@@ -27,25 +29,18 @@ from draftgram.corpus.readers.messages import (
 )
 from draftgram.corpus.readers.streams import is_gemini, is_ollama, starts, stream_of
 
-Ending: TypeAlias = Literal["end token", "cut off"] | None
+Object: TypeAlias = dict[str, Any]
 
 TEXT_FIELDS = ("generated_text", "output_text", "response_text", "text", "content", "generation")
 ID_FIELDS = (
     *("output_ids", "output_token_ids", "completion_ids", "completion_token_ids"),
     *("response_ids", "response_token_ids", "generated_ids", "generated_token_ids"),
 )
-OUTCOME_FIELDS = (
-    *("result", "error", "error_str", "exception"),
-    *("status", "status_code", "statusCode", "success"),
-)
-_ERROR_FIELDS = {"error", "type", "request_id"}
+_OWN_ID_FIELDS = (*ID_FIELDS, "token_ids")
 _LIST_FIELDS = ("choices", "outputs", "output", "message", "messages")
-_FAILED_STATUSES = ("failure", "failed", "error", "errored", "cancelled", "canceled", "expired")
-_CUTTING_REASONS = (
-    *("length", "max_tokens", "stop_sequence", "content_filter", "content_filtered", "safety"),
-    *("recitation", "guardrail_intervened", "model_context_window_exceeded"),
-)
-_MAX_CAUSE_CHARS = 80
+_AS_TEXT = Doubt("read as text")
+_AS_SEVERAL = Doubt("read as several answers")
+_AS_ONE = Doubt("several messages read as one answer")
 
 
 class Response(NamedTuple):
@@ -57,99 +52,71 @@ class Response(NamedTuple):
     """Whether it was logged as a chat message, and not as plain text."""
 
 
-class NoResponse(Exception):
-    """The request gave no response that a model decoded. The message says why."""
+class Body(NamedTuple):
+    """A documented format of a whole response."""
+
+    keys: tuple[str, ...]
+    """It has at least one of these, which spares most objects the test."""
+    test: Callable[[Object], object]
+    read: Callable[[Object], list[Response]]
+    in_text: Callable[[Object], object] = lambda body: True
+    """What else it must pass inside a string, where a model's own JSON stands too."""
+    as_record: Callable[[Object], object] = lambda body: True
+    """What else a whole record must pass, which may be a data set's row."""
 
 
 def read_responses(value: Any, ending: Ending = None) -> list[Response]:
     """One for each choice. Raises NoResponse if the value reports a failure."""
-    packed = unpacked(value)
-    if isinstance(value, str) and _is_envelope(packed):
+    if isinstance(value, str) and _is_envelope(packed := unpacked(value)):
         value = packed
-    may_be_stream = isinstance(value, str | list) and value and not is_id_list(value)
-    if may_be_stream and (events := events_in(value)) is not None:
-        return _streamed_responses(events, ending)
-    if isinstance(value, str):
-        if packed is value and is_mangled(value):
-            raise NoResponse("a response object or a stream that is cut, or is no JSON")
-        return [Response(Message("assistant", [value] if value else []), None, ending)]
-    if value is None or value == {}:
+    if isinstance(value, dict):
+        return _object_responses(value, ending) if value else []
+    if value is None:
         return []
     if is_id_list(value):
         return [Response(None, token_ids(value), ending)]
+    if not isinstance(value, str | list):
+        raise BadRecord(f"a response must be text, token ids or an object, not {kind(value)}")
+    events = events_in(value)
+    if is_stream(value, events):
+        return _streamed_responses(events, ending)
     if isinstance(value, list):
         return _list_responses(value, ending)
-    if isinstance(value, dict):
-        return _object_responses(value, ending)
-    raise BadRecord(f"a response must be text, token ids or an object, not {kind(value)}")
+    if packed is value and is_mangled(value):
+        raise NoResponse("a response object or a stream that is cut, or is no JSON")
+    unknown = (_AS_TEXT,) if may_be_wire(packed, events) else ()
+    return [Response(Message("assistant", [value] if value else [], unknown=unknown), None, ending)]
 
 
-def is_response(record: dict[str, Any]) -> bool:
+def is_response(record: Object) -> bool:
     """Whether the record is itself a server's response, perhaps with its prompt added."""
-    return (
-        (isinstance(record.get("choices"), list) and bool(objects(record["choices"])))
-        or isinstance(record.get("outputs"), list | dict)
-        or isinstance(record.get("meta_info"), dict)
-        or record.get("object") in ("response", "error")
-        or is_gemini(record)
-        or (is_ollama(record) and ("response" not in record or bool(record.get("thinking"))))
-        or _is_converse(record)
-    )
+    return bool((body := _body_of(record)) and body.as_record(record))
 
 
-def _is_converse(body: dict[str, Any]) -> bool:
-    return "stopReason" in body and "message" in as_object(body.get("output"))
-
-
-def check_success(record: dict[str, Any]) -> None:
-    """Raises NoResponse if a record, or a response in one, says that its request failed."""
-    if (outcome := as_object(record.get("result")).get("type")) in _FAILED_STATUSES:
-        raise NoResponse(outcome)
-    error = record.get("error") or record.get("error_str") or record.get("exception")
-    status = str(record.get("status")).lower()
-    code = str(first(record, ("status_code", "statusCode", "status")))
-    is_http_error = len(code) == 3 and code.isdecimal() and code >= "400"
-    if record.get("object") == "error":
-        error = record
-    if error or is_http_error or status in _FAILED_STATUSES or record.get("success") is False:
-        details = (
-            record.get("error_information")
-            or as_object(record.get("metadata")).get("error_information")
-            or error
-        )
-        if isinstance(details, dict):
-            details = first_filled(details, ("error_class", "code", "type", "message"))
-        if is_http_error or str(details).isdecimal():
-            raise NoResponse(f"HTTP {code if is_http_error else details}")
-        cause = details.strip().partition("\n")[0] if isinstance(details, str) else ""
-        raise NoResponse(cause[:_MAX_CAUSE_CHARS] or "failed")
-
-
-def ending_of(choice: dict[str, Any]) -> Ending:
-    """Raises NoResponse if the generation was broken off."""
-    reason = first(
-        choice, ("finish_reason", "stop_reason", "done_reason", "finishReason", "stopReason")
-    )
-    reason = reason or as_object(choice.get("meta_info")).get("finish_reason")
-    # A stop string ends a response before the model has written its end token.
-    matched = first(choice, ("stop_reason", "matched_stop")) if "finish_reason" in choice else None
-    if isinstance(reason, dict):
-        matched, reason = reason.get("matched"), reason.get("type")
-    if reason in ("abort", "error") or choice.get("finished") is False:
-        raise NoResponse("aborted")
-    if choice.get("status") == "incomplete" or isinstance(matched, str):
-        return "cut off"
-    if str(reason).lower() in _CUTTING_REASONS:
-        return "cut off"
-    return "end token" if reason else None
-
-
-def unknown_stream(events: list[dict[str, Any]]) -> NoResponse:
+def unknown_stream(events: list[Object]) -> NoResponse:
     fields = f"; {describe(events[0])}" if events else ""
-    return NoResponse(f"a stream of no known kind: name its text with --response-field{fields}")
+    return NoResponse(
+        f"a stream of no known kind: join it with --response-field NAME.+.KEY{fields}"
+    )
 
 
-def _streamed_responses(logged: list[Any], ending: Ending) -> list[Response]:
+def _is_envelope(value: Any) -> bool:
+    """Tells a response object that was stored as a string from an answer that is JSON."""
+    if isinstance(value, list):
+        return any(map(starts, objects(value))) or any(map(_is_envelope, value[:2]))
+    return isinstance(value, dict) and bool((body := _body_of(value)) and body.in_text(value))
+
+
+def _body_of(value: Object) -> Body | None:
+    if not BODY_KEYS.isdisjoint(value):
+        for body in _BODIES.values():
+            for key in body.keys:
+                if key in value and body.test(value):
+                    return body
+    return None
+
+
+def _streamed_responses(logged: list[Any], ending: Ending = None) -> list[Response]:
     events = [event for event in objects(logged) if event]
     for event in events:
         check_success(
@@ -177,30 +144,6 @@ def _streamed_responses(logged: list[Any], ending: Ending) -> list[Response]:
     return responses
 
 
-def _is_envelope(value: Any) -> bool:
-    """Tells a response object that was stored as a string from an answer that is JSON."""
-    if isinstance(value, list):
-        return any(map(starts, objects(value))) or any(map(_is_envelope, value[:2]))
-    if not isinstance(value, dict):
-        return False
-    choices = value.get("choices")
-    choice = as_object(choices[0]) if isinstance(choices, list) and choices else {}
-    role = value.get("role")
-    return (
-        (role == "assistant" and ("content" in value or bool(value.get("tool_calls"))))
-        or (role in ("assistant", "model") and bool(objects(value.get("parts"))))
-        or (value.get("type") == "function_call" and "call_id" in value)
-        or (value.get("type") == "tool_use" and {"id", "input"} <= value.keys())
-        or ("message" in as_object(value.get("error")) and value.keys() <= _ERROR_FIELDS)
-        or _is_converse(value)
-        or (is_ollama(value) and "model" in value)
-        or is_gemini(value)
-        or "meta_info" in value
-        or value.get("object") in ("chat.completion", "text_completion", "response", "list")
-        or any(key in choice for key in ("message", "delta", "finish_reason"))
-    )
-
-
 def _list_responses(values: list[Any], ending: Ending) -> list[Response]:
     # OpenTelemetry has a message for each choice.
     if values and all(is_message(v) and "finish_reason" in v for v in values):
@@ -208,59 +151,175 @@ def _list_responses(values: list[Any], ending: Ending) -> list[Response]:
     if is_message_list(values) or any(isinstance(v, dict) and "type" in v for v in values):
         last = as_object(values[-1])
         return [_chat_response(values, ("role" in last and ending_of(last)) or ending)]
-    return [response for value in values for response in read_responses(value, ending)]
+    responses = [response for value in values for response in read_responses(value, ending)]
+    loose = [v for v in map(as_object, values) if v and not _is_whole(v)]
+    if loose[1:] and responses and (message := responses[0].message):
+        message.unknown += (_AS_SEVERAL,)
+    return responses
 
 
-def _chat_response(items: list[Any], ending: Ending) -> Response:
-    message = Message("assistant")
-    for part in read_messages(items):
+def _is_whole(answer: Object) -> bool:
+    """Whether an element of a list shows that it is no piece of a stream."""
+    marks = first(answer, (*_OWN_ID_FIELDS, "generated_text"))
+    return bool(marks or ending_of(answer) or _body_of(answer))
+
+
+def _chat_response(items: list[Any], ending: Ending = None) -> Response:
+    message, parts = Message("assistant"), read_messages(items)
+    for part in parts:
         if part.role not in ROLES:
             part.unknown += (f"the role {part.role[:40]!r} in a response",)
         absorb(message, part if part.role == "assistant" else Message("", unknown=part.unknown))
-    return Response(message, None, ending, is_chat=True)
+    # The Responses API gives a type to the items of one answer.
+    if parts[1:] and "type" not in items[-1] and sum(p.role == "assistant" for p in parts) > 1:
+        message.unknown += (_AS_ONE,)
+    return Response(message, None, ending, True)
 
 
-def _object_responses(value: dict[str, Any], ending: Ending) -> list[Response]:
+def _object_responses(value: Object, ending: Ending) -> list[Response]:
     check_success(value)
-    if value.get("object") in ("list", "embedding") or "embedding" in value:
-        raise NoResponse("not a generation")
-    if "body" in value:
-        return read_responses(as_object(value["body"]) or value["body"], ending)
-    if is_gemini(value):
-        candidates = objects(value.get("candidates"))
-        contents = [
-            {**each, **as_object(each.get("content")), "content": None} for each in candidates
-        ]
-        return [
-            _chat_response([{**c, "role": "assistant"}], ending_of(c) or ending) for c in contents
-        ]
-    choices = objects(value.get("choices"))
-    is_chunk = any("delta" in choice and "message" not in choice for choice in choices)
-    if is_chunk or is_ollama(value) or str(value.get("type")).startswith("response."):
-        return _streamed_responses([value], ending)
+    body = _body_of(value)
     ending = ending_of(value) or ending
-    ids = first(value, (*ID_FIELDS, "token_ids"))
-    if is_message(value):
-        responses = [_chat_response([value], ending)]
-    elif (inner := first(value, _LIST_FIELDS)) is not None:
+    responses = body.read(value) if body else _read_usual_names(value)
+    if len(responses) == 1 and is_id_list(ids := first(value, _OWN_ID_FIELDS)):
+        responses = [responses[0]._replace(ids=token_ids(ids))]
+    return [Response(r.message, r.ids, r.ending or ending, r.is_chat) for r in responses]
+
+
+def _read_usual_names(value: Object) -> list[Response]:
+    """A choice, or a logger's own object."""
+    if "embedding" in value:
+        return _read_other_call(value)
+    if "body" in value:
+        return read_responses(as_object(value["body"]) or value["body"])
+    if (inner := first(value, _LIST_FIELDS)) is not None:
         is_bare_message = isinstance(inner, dict) and inner is value.get("message")
-        responses = read_responses({**inner, "role": "assistant"} if is_bare_message else inner)
-        responses = [r._replace(ending=r.ending or ending) for r in responses]
-    elif value.get("tool_calls") or value.get("reasoning_content"):
-        responses = [_chat_response([{**value, "role": "assistant"}], ending)]
-    elif isinstance(text := first(value, TEXT_FIELDS), str):
-        responses = [Response(Message("assistant", [text] if text else []), None, ending)]
-    elif text is not None or ids is not None:
-        return read_responses(ids if text is None else text, ending)
-    elif "meta_info" in value:
-        raise NoResponse("logged without text: use --log-requests-level 3")
-    elif any(key in value for key in (*_LIST_FIELDS, *TEXT_FIELDS, "status_code")):
+        return read_responses({**inner, "role": "assistant"} if is_bare_message else inner)
+    if value.get("tool_calls") or value.get("reasoning_content"):
+        return [_chat_response([{**value, "role": "assistant"}])]
+    if isinstance(text := first(value, TEXT_FIELDS), str):
+        return [Response(Message("assistant", [text] if text else []))]
+    if (inner := first(value, (*TEXT_FIELDS, *_OWN_ID_FIELDS))) is not None:
+        return read_responses(inner)
+    if any(key in value for key in (*_LIST_FIELDS, *TEXT_FIELDS, "status_code")):
         return []
-    else:
-        raise BadRecord(
-            "the response has no known shape: name its text (`response_field=`, "
-            f"`--response-field`); {describe(value)}"
-        )
-    if is_id_list(ids) and len(responses) == 1:
-        return [responses[0]._replace(ids=token_ids(ids))]
-    return responses
+    raise BadRecord(
+        "the response has no known shape: name its text (`response_field=`, "
+        f"`--response-field`); {describe(value)}"
+    )
+
+
+def _read_choices(body: Object) -> list[Response]:
+    choices = objects(first(body, ("choices", "outputs")))
+    for choice in choices:
+        if "delta" in choice and "message" not in choice:
+            return _streamed_responses([body])
+    if not choices or "type" in choices[0]:
+        return _read_usual_names(body)
+    return [response for choice in choices for response in read_responses(choice)]
+
+
+def _read_gemini(body: Object) -> list[Response]:
+    contents = ({**c, **as_object(c.get("content"))} for c in objects(body.get("candidates")))
+    blank = {"role": "assistant", "content": None}
+    return [_chat_response([content | blank], ending_of(content)) for content in contents]
+
+
+def _read_sglang(body: Object) -> list[Response]:
+    if first(body, (*_LIST_FIELDS, *TEXT_FIELDS, *_OWN_ID_FIELDS)) is None:
+        raise NoResponse("logged without text: use --log-requests-level 3")
+    return _read_usual_names(body)
+
+
+def _read_other_call(body: Object) -> list[Response]:
+    raise NoResponse("not a generation")
+
+
+def _is_openai(body: Object) -> bool:
+    is_marked = body.get("object") in ("chat.completion", "text_completion")
+    choice = objects(body.get("choices"))[:1] or [{}]
+    return is_marked or not choice[0].keys().isdisjoint(("message", "delta", "finish_reason"))
+
+
+def _is_assistants(item: Object) -> object:
+    role = item.get("role")
+    return (
+        (role == "assistant" and ("content" in item or item.get("tool_calls")))
+        or (role in ("assistant", "model") and objects(item.get("parts")))
+        or (item.get("type") == "function_call" and "call_id" in item)
+        or (item.get("type") == "tool_use" and {"id", "input"} <= item.keys())
+    )
+
+
+def _never(body: Object) -> bool:
+    return False
+
+
+_BODIES = {
+    "OpenAI": Body(
+        ("choices", "object"),
+        lambda body: (
+            (isinstance(body.get("choices"), list) and objects(body["choices"])) or _is_openai(body)
+        ),
+        _read_choices,
+        in_text=_is_openai,
+        as_record=lambda body: body.get("choices"),
+    ),
+    "OpenAI Responses": Body(
+        ("object",), lambda body: body["object"] == "response", _read_usual_names
+    ),
+    "an event of OpenAI Responses": Body(
+        ("type",),
+        lambda body: str(body["type"]).startswith("response."),
+        lambda body: _streamed_responses([body]),
+        in_text=starts,
+        as_record=_never,
+    ),
+    "embeddings": Body(
+        ("object",),
+        lambda body: body["object"] in ("list", "embedding"),
+        _read_other_call,
+        as_record=_never,
+    ),
+    "Gemini": Body(("candidates", "promptFeedback"), is_gemini, _read_gemini),
+    "Bedrock Converse": Body(
+        ("stopReason",),
+        lambda body: "message" in as_object(body.get("output")),
+        lambda body: read_responses(body["output"]),
+    ),
+    "Ollama": Body(
+        ("done",),
+        is_ollama,
+        lambda body: _streamed_responses([body]),
+        in_text=starts,
+        as_record=lambda body: "response" not in body or body.get("thinking"),
+    ),
+    "vLLM": Body(
+        ("outputs",),
+        lambda body: isinstance(body["outputs"], list | dict),
+        _read_choices,
+        in_text=lambda body: "request_id" in body and "finished" in body,
+    ),
+    "SGLang": Body(("meta_info",), lambda body: isinstance(body["meta_info"], dict), _read_sglang),
+    "Anthropic, or any message": Body(
+        ("role", "from", "type"),
+        is_message,
+        lambda body: [_chat_response([body])],
+        in_text=_is_assistants,
+        as_record=_never,
+    ),
+    # `check_success` reports these before they are read.
+    "vLLM's error": Body(("object",), lambda body: body["object"] == "error", _read_usual_names),
+    "OpenAI's or Anthropic's error": Body(
+        ("error",),
+        lambda body: (
+            "message" in as_object(body["error"]) and body.keys() <= {"error", "type", "request_id"}
+        ),
+        _read_usual_names,
+        as_record=_never,
+    ),
+}
+BODY_KEYS = frozenset(key for body in _BODIES.values() for key in body.keys)
+RECORD_KEYS = [
+    key for body in _BODIES.values() if body.as_record is not _never for key in body.keys
+]

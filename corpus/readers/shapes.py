@@ -10,7 +10,7 @@ from draftgram.corpus.readers.exchange import Exchange
 from draftgram.corpus.readers.fields import as_object, describe, objects
 from draftgram.corpus.readers.loggers import is_litellm, is_other_call
 from draftgram.corpus.readers.messages import is_message, is_message_list, read_messages
-from draftgram.corpus.readers.responses import is_response, unknown_stream
+from draftgram.corpus.readers.responses import RECORD_KEYS, is_response, unknown_stream
 from draftgram.corpus.readers.trace_format import Trace, trace_of
 
 Object: TypeAlias = dict[str, Any]
@@ -132,7 +132,7 @@ _CONVENTIONS = {
     "request and response": Shape(conventions.REQUEST_FIELDS, conventions.is_call, pairs.read),
     "batch": Shape(["custom_id"], lambda record: record["custom_id"] is not None, pairs.read),
     "server's response": Shape(
-        ["choices", "outputs", "meta_info", "object", "candidates", "done", "stopReason", "error"],
+        [*RECORD_KEYS, "error"],
         lambda record: is_response(record) or isinstance(record.get("error"), dict),
         pairs.read,
     ),

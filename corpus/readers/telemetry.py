@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from draftgram.corpus.readers.exchange import Exchange
-from draftgram.corpus.readers.fields import as_list, as_object, first, objects, unpacked
+from draftgram.corpus.readers.fields import (
+    as_list,
+    as_object,
+    first,
+    first_filled,
+    objects,
+    unpacked,
+)
 from draftgram.corpus.readers.messages import is_message_list
 from draftgram.corpus.readers.pairs import read_call
 
@@ -63,7 +70,24 @@ def read_span(span: dict[str, Any]) -> list[Exchange]:
     }
     reasons = as_list(unpacked(attributes.get("gen_ai.response.finish_reasons")))
     ending = reasons[0] if len(reasons) == 1 else None
+    if is_message_list(outputs) and all(m.get("role") != "tool" for m in objects(outputs)):
+        outputs = _choices(outputs, has_items=any(k.startswith(OUTPUTS[2]) for k in attributes))
     return read_call(request, outputs, error=error, finish_reason=ending)
+
+
+def _choices(messages: list[Any], has_items: bool) -> list[list[Any]]:
+    """A message is a choice, but reasoning may be numbered apart, as may OpenInference's calls."""
+    choices: list[list[Any]] = []
+    last: dict[str, Any] = {}
+    for message in messages:
+        fields = as_object(message)
+        is_thought = first_filled(last, ("content", "parts", "tool_calls", "finish_reason")) is None
+        is_item = has_items and not (fields.get("content") and last.get("content"))
+        if not (choices and (is_thought or is_item)):
+            choices.append([])
+        choices[-1].append(message)
+        last = fields
+    return choices
 
 
 def _is_json(text: Any) -> bool:

@@ -24,6 +24,8 @@ LAYOUTS = {
     "array": json.dumps,
     "pretty array": lambda records: json.dumps(records, indent=2),
 }
+LONG = 200
+"""The texts in a long record, which make it longer than the reader's window."""
 # It reads each path that it is sent, and uses only what every version offers.
 SIDE = """
 import sys, time, types
@@ -57,15 +59,24 @@ def write_files(folder: Path, count: int) -> dict[str, Path]:
         ]
         return {"messages": messages, "tools": [{"name": "search", "parameters": {}}]}
 
+    def completion() -> dict[str, object]:
+        choice = {"index": 0, "message": chat()[-1], "finish_reason": "stop"}
+        return {"object": "chat.completion", "choices": [choice]}
+
     makers = {
         "texts": lambda: {"text": text()},
         "chats": lambda: {"messages": chat()},
         "chats with tools": tool_chat,
+        "chats and texts": lambda: {"messages": chat()[:-1], "response": text()},
+        "chats and bodies": lambda: {"messages": chat()[:-1], "response": completion()},
+        "long texts": lambda: {"text": "".join(text() for _ in range(LONG))},
+        "long chats": lambda: {"messages": [m for _ in range(LONG // 4) for m in chat()]},
         "token ids": lambda: {"input_ids": rng.choices(range(50_000), k=rng.randint(20, 200))},
     }
     files = {}
     for kind, make in makers.items():
-        records = [{"id": number, **make()} for number in range(count)]
+        numbers = range(0, count, LONG // 4 if kind.startswith("long") else 1)
+        records = [{"id": number, **make()} for number in numbers]
         for layout, write in LAYOUTS.items():
             suffix = "jsonl" if layout == "lines" else "json"
             path = files[f"{kind}, {layout}"] = folder / f"{len(files)}.{suffix}"

@@ -81,7 +81,7 @@ class Log:
             raise CorpusError(
                 f"cannot sort the log in a temporary file (TMPDIR): {error}"
             ) from None
-        left_out = printable(interpreter.left_out.note())
+        left_out = printable("; ".join(interpreter.left_out.notes()))
         if empty:
             causes = "".join(
                 f"; skipped {n:,}: {cause}" for cause, n in self.skipped.most_common(3)

@@ -9,6 +9,7 @@ import pyarrow.parquet
 import pytest
 
 import draftgram as dg
+from draftgram.corpus.readers.shapes import Fields, read_record
 from tests.corpus.file_tools import CHATS, RENDERED, jsonl, read_texts, write
 
 TOOL = {"name": "weather", "description": "Tells the weather.", "parameters": {"type": "object"}}
@@ -246,6 +247,27 @@ def test_the_less_usual_forms_of_a_format(tmp_path, record, texts):
 def test_an_unknown_part_is_counted_and_is_no_text(tmp_path, record, name):
     with pytest.warns(UserWarning, match=rf"{name} \(2\).*--field"):
         assert texts_of(tmp_path, record, record) == list("qaqa")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "messages", "answers"),
+    [
+        ("gen_ai.completion", [{"content": "a"}, {"content": "b"}], [["a"], ["b"]]),
+        ("llm.output_messages", [{"content": "a"}, {"content": "b"}], [["a"], ["b"]]),
+        ("gen_ai.completion", [{"tool_calls.0.arguments": t} for t in "ab"], [["a"], ["b"]]),
+        ("llm.output_messages", [{"tool_calls.0.arguments": t} for t in "ab"], [["a", "b"]]),
+        (
+            "gen_ai.completion",
+            [{"role": "thinking", "content": "r"}, {"content": "a"}, {"content": "b"}],
+            [["r", "a"], ["b"]],
+        ),
+    ],
+)
+def test_a_spans_numbered_completions_are_its_choices(name, messages, answers):
+    flat = {f"{name}.{n}.{key}": v for n, m in enumerate(messages) for key, v in m.items()}
+    (exchange,) = read_record(span(**flat), Fields())
+    assert [response.message.texts() for response in exchange.responses] == answers
 
 
 @pytest.mark.parametrize("logged", ['[{"parts": [{"type": "te', '[{"parts": []}]', '{"a": 1}'])

@@ -196,17 +196,16 @@ def test_a_stream_of_an_unknown_kind_is_never_text(answer):
         ": yes\n\n",
         "id: 4\ndata: 7",
         'data: {"a": 1}\nis one event.',
-        '{"a": 1}\n{"a": 2}',
+        json.dumps([{"word": word, "type": "chunk"} for word in ("up", "the", "hill", "we")]),
         "data: hello\n\n",
         "id: processing\n\n",
         'data: [1, 2]\ndata: {"a": 1}',
         f"Example:\n{sent(STREAMS['chat'])}",
         f"It looks like this.\n{sent(STREAMS['chat'])}",
-        jsonl({"response": "a", "done": False}, {"response": "b", "done": True}),
         json.dumps([{"response": "a", "done": True}]),
         json.dumps([{"type": "response.header"}]),
         json.dumps({"promptFeedback": "Too long."}),
-        json.dumps({"stopReason": "done", "output": "a"}),
+        json.dumps({"choices": [{"text": "Oslo"}, {"text": "Bergen"}], "outputs": [1]}),
         json.dumps({"type": "function_call", "id": 1, "name": "f"}),
         json.dumps({"role": "model", "parts": ["wing"]}),
         str([*ASKED, {"role": "assistant", "content": "a"}]),
@@ -215,6 +214,61 @@ def test_a_stream_of_an_unknown_kind_is_never_text(answer):
 )
 def test_an_answer_may_look_a_little_like_wire_format(answer, text):
     assert answer(text) == [text]
+
+
+WORDS = ["The", " tide", " turns", " at", " noon"]
+UNKNOWN = {
+    "ending": [{"text": "The tide"}, {"text": " turns at noon", "finish_reason": "done"}],
+    "usage": [{"text": "The tide turns at noon"}, {"usage": {"tokens": 5}}],
+    "types": [{"event": "text-delta", "text": t} for t in ("The tide turns", " at noon")],
+    "words": [{"text": word} for word in WORDS],
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("sign", UNKNOWN)
+def test_an_unknown_stream_is_counted_and_the_flag_that_is_named_reads_it(tmp_path, sign, form):
+    record = {"messages": ASKED, "response": FORMS[form](UNKNOWN[sign])}
+    path = write(tmp_path / "log.jsonl", jsonl(record))
+    with pytest.warns(UserWarning, match=r"no known kind.*NAME\.\+\.KEY.*'text'.*\(1\)"):
+        assert read_texts(path) == ["Tide?"]
+    assert read_texts(path, response_field="response.+.text") == ["Tide?", "".join(WORDS)]
+
+
+def test_bare_pieces_are_a_stream_and_whole_answers_are_not(tmp_path, answer):
+    with pytest.warns(UserWarning, match="no known kind"):
+        assert answer(WORDS) == []
+    assert read_texts(tmp_path / "log.jsonl", response_field="response.+")[1] == "".join(WORDS)
+    with pytest.warns(UserWarning, match=r"nothing at response\.\+\.text \(1\)"):
+        read_texts(tmp_path / "log.jsonl", response_field="response.+.text")
+    assert answer(WORDS[1:]) == WORDS[1:]
+    assert answer({"choices": UNKNOWN["words"]}) == WORDS
+    for mark in ({"finish_reason": "stop"}, {"meta_info": {}}, {"token_ids": [1]}):
+        assert answer([{"text": text, **mark} for text in "ab"]) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"a": 1}\n{"a": 2}',
+        '{"a": 1}{"a": 2}{"a',
+        'data: {"a": 1}\ndata: {"a": 2}\nare two events.',
+        jsonl({"response": "a", "done": False}, {"response": "b", "done": True}),
+        json.dumps({"stopReason": "done", "output": "a"}),
+        json.dumps({"reply": "a", "usage": {"tokens": 1}}),
+    ],
+)
+def test_an_answer_that_could_be_wire_format_is_read_and_counted(answer, text):
+    with pytest.warns(UserWarning, match=r"may be .* read as text \(1\).*--response-field"):
+        assert answer(text) == [text]
+
+
+@pytest.mark.parametrize(
+    ("more", "how"), [({}, "as several answers"), ({"role": "assistant"}, "as one answer")]
+)
+def test_a_list_that_could_be_pieces_or_answers_is_read_and_counted(answer, more, how):
+    with pytest.warns(UserWarning, match=rf"may be .* read {how} \(1\).*--response-field"):
+        assert answer([{"text": text, **more} for text in "ab"]) == ["a", "b"]
 
 
 @pytest.mark.parametrize("texts", [("Hi", "Hi you"), ("Hi", " you")])
