@@ -30,6 +30,8 @@ _RESPONSE_FIELDS = (
     *("response", "response_body", "responses", "completion", "completions", "out", "output"),
     *("answer", "reply", "generation", "generated_text", "output_text", "response_text", "chosen"),
 )
+_BATCH_FIELDS = ("prompt", "text", "input_ids")
+INNER_FIELDS = (*BODY_FIELDS, "input", "inputs", "messages")
 IGNORED_LABEL = -100
 
 CHAT_FIELDS = (*_CHAT_FIELDS, "turns", "request", "contents")
@@ -43,7 +45,9 @@ ONLY_CHATS = ("messages", "conversations")
 
 def chat_in(request: dict[str, Any]) -> list[Any] | None:
     for key in CHAT_FIELDS:
-        value = unpacked(request.get(key))
+        if key not in request:
+            continue
+        value = unpacked(request[key])
         if key == "contents":
             # Gemini's messages are the user's unless they say otherwise.
             value = [{**m, "role": m.get("role") or "user"} for m in objects(value) if "parts" in m]
@@ -122,8 +126,8 @@ def is_empty_chat(record: Any) -> bool:
 
 def request_of(record: dict[str, Any]) -> dict[str, Any]:
     """The object that holds the prompt and the request's options."""
-    for key in (*BODY_FIELDS, "input", "inputs", "messages"):
-        if not isinstance(value := record.get(key), dict | str):
+    for key in INNER_FIELDS:
+        if key not in record or not isinstance(value := record[key], (dict, str)):
             continue
         request = as_object(value)
         request = as_object(request.get("body")) or request
@@ -141,7 +145,7 @@ def response_of(record: dict[str, Any], request: dict[str, Any]) -> Any:
     """The value that holds the response, which may be the record itself. None if there is none."""
     if is_response(record):
         return record
-    if isinstance(record.get("result"), dict) and "custom_id" in record:
+    if "custom_id" in record and isinstance(record.get("result"), dict):
         return record["result"].get("message") or {}
     for key in _RESPONSE_FIELDS:
         if record.get(key) is not None:
@@ -158,9 +162,11 @@ def response_of(record: dict[str, Any], request: dict[str, Any]) -> Any:
 
 def one_for_each_prompt(request: dict[str, Any], response: Any) -> list[tuple[dict[str, Any], Any]]:
     """Splits a request with a list of prompts. The samples of each prompt stand side by side."""
+    if first(request, _BATCH_FIELDS) is None:
+        return []
     batches = {
         key: prompts
-        for key in ("prompt", "text", "input_ids")
+        for key in _BATCH_FIELDS
         if isinstance(prompts := request.get(key), list) and prompts is not response
         if len(prompts) > 1 and all(isinstance(p, str) or is_id_list(p) for p in prompts)
     }

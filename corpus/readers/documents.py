@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-import xxhash
-from cachetools import LRUCache
-
 from draftgram.corpus.index.documents import SEPARATOR
-from draftgram.corpus.readers.conventions import ONLY_CHATS, has_inner_request
+from draftgram.corpus.readers.conventions import INNER_FIELDS, ONLY_CHATS, has_inner_request
 from draftgram.corpus.readers.exchange import Exchange, LeftOut
 from draftgram.corpus.readers.fields import (
     BadRecord,
@@ -23,14 +20,15 @@ from draftgram.corpus.readers.fields import (
     token_ids,
 )
 from draftgram.corpus.readers.messages import Message, is_message, is_message_list, read_messages
-from draftgram.corpus.readers.pairs import lone_chat
+from draftgram.corpus.readers.responses import Response
 from draftgram.corpus.readers.shapes import LOG_KEYS, Fields, Lines, clues, read_record
 from draftgram.corpus.readers.trace_format import Trace
 
 _TEXT_FIELDS = ("text", "content", "messages", "conversations", "documents")
 _ID_FIELDS = ("input_ids", "token_ids", "tokens")
 _NOT_PLAIN = LOG_KEYS | {"role", "from", "type"}
-_OTHER_DOCUMENTS = frozenset(_TEXT_FIELDS + _ID_FIELDS).difference(ONLY_CHATS)
+_ALL_DOCUMENTS = frozenset(_TEXT_FIELDS + _ID_FIELDS)
+_NO_LONE_CHAT = _ALL_DOCUMENTS.union(INNER_FIELDS).difference(ONLY_CHATS)
 _REMEMBERED = 1 << 16
 
 
@@ -42,7 +40,7 @@ class DocumentFinder:
         self._is_named = bool(fields.prompt or fields.response)
         self._prefer_ids = prefer_ids
         self._keys = _ID_FIELDS + _TEXT_FIELDS if prefer_ids else _TEXT_FIELDS + _ID_FIELDS
-        self._seen: LRUCache[bytes, bool] = LRUCache(_REMEMBERED)
+        self._seen: OrderedDict[int, bool] = OrderedDict()
         self._last_tools: list[dict[str, Any]] = []
         self.unanswered: Counter[str] = Counter()
         """The requests that gave no response to index, by cause."""
@@ -52,16 +50,11 @@ class DocumentFinder:
         if isinstance(value, str):
             return (value,)
         if isinstance(value, dict):
-            telling = _NOT_PLAIN.intersection(value)
-            if not (telling or self._is_named):
+            if _NOT_PLAIN.isdisjoint(value) and not self._is_named:
                 return self._plain_documents(value)
-            is_lone = len(telling) == 1 and _OTHER_DOCUMENTS.isdisjoint(value)
-            if is_lone and not self._is_named and (chat := lone_chat(value)):
-                return self._exchange_documents(chat)
             return self._object_documents(value)
         if isinstance(value, Lines):
-            logged = value.shape.read(value.records)
-            return [part for exchange in logged for part in self._exchange_documents(exchange)]
+            return self._log_documents(value.shape.read(value.records))
         if is_id_list(value):
             return _split_ids(value)
         if not isinstance(value, list):
@@ -70,13 +63,10 @@ class DocumentFinder:
             raise BadRecord("token ids must be integers, without quotes")
         return (document for element in value for document in self.documents(element))
 
-    def _object_documents(self, record: Any) -> Iterator[Document]:
+    def _object_documents(self, record: dict[str, Any]) -> Iterable[Document]:
         named = self._is_named
         if not named and "messages" not in record and is_message(record):
-            exchange = Exchange(read_messages([record]), is_transcript=True)
-            yield from self._exchange_documents(exchange)
-            return
-        text = None if named else first(record, ("text", "content"))
+            return self._log_documents([Exchange(read_messages([record]), is_transcript=True)])
         try:
             logged = read_record(record, self._fields)
         except BadRecord:
@@ -86,18 +76,20 @@ class DocumentFinder:
             logged = None
             self.left_out["a log's field of another shape beside a document"] += 1
         if isinstance(logged, Trace):
-            found: list[Document] = [part for turn in logged.turns for part in turn[:2]]
-            yield from self._or_own(found, record)
-        elif logged is None or (not named and self._ids_are_all(record, logged)):
-            yield from self._plain_documents(record)
-        else:
-            found = [part for exchange in logged for part in self._exchange_documents(exchange)]
-            if isinstance(text, str) and text not in found and not self._prefer_ids:
-                # Data sets often hold a record's parts and, as `text`, all of them in one.
-                found = [text, *(p for p in found if not (isinstance(p, str) and p in text))]
-            if not named:
-                found += self._beside_the_log(record, logged)
-            yield from found if named else self._or_own(found, record)
+            return self._or_own([part for turn in logged.turns for part in turn[:2]], record)
+        if logged is None:
+            return self._plain_documents(record)
+        # Most logs hold no document of their own, unless that is the chat which was read.
+        is_chat = _NO_LONE_CHAT.isdisjoint(record) and is_message_list(first(record, ONLY_CHATS))
+        if is_chat or named or _ALL_DOCUMENTS.isdisjoint(record):
+            return self._log_documents(logged)
+        if self._ids_are_all(record, logged):
+            return self._plain_documents(record)
+        found, text = self._log_documents(logged), first(record, ("text", "content"))
+        if isinstance(text, str) and text not in found and not self._prefer_ids:
+            # Data sets often hold a record's parts and, as `text`, all of them in one.
+            found = [text, *(p for p in found if not (isinstance(p, str) and p in text))]
+        return self._or_own([*found, *self._beside_the_log(record, logged)], record)
 
     def _or_own(self, found: list[Document], record: dict[str, Any]) -> Iterable[Document]:
         """The record's own document, if its log gives none, or text that nothing can tokenize."""
@@ -162,54 +154,54 @@ class DocumentFinder:
         wanted = "token ids" if present[0] in _ID_FIELDS else "text or an array"
         raise BadRecord(f"field {present[0]!r} must hold {wanted}, not {kind(record[present[0]])}")
 
-    def _exchange_documents(self, exchange: Exchange) -> Iterator[Document]:
-        self.left_out.add(exchange)
-        if exchange.is_empty:
-            return
-        if exchange.tools and exchange.tools != self._last_tools and not self._prefer_ids:
-            self._last_tools = exchange.tools
-            tools = [as_json(tool) for tool in exchange.tools]
-            if not self._seen_before(xxhash.xxh3_128_digest(ascii(tools).encode())):
-                yield from tools
-        if exchange.ids and (self._prefer_ids or not (exchange.messages or exchange.text)):
-            yield from _split_ids(exchange.ids)
-        elif exchange.messages:
-            for new in self._new_messages(exchange):
-                yield from new.texts()
-        elif exchange.text:
-            yield exchange.text
-        for message, ids, *_ in exchange.responses or ():
-            if ids and (self._prefer_ids or message is None):
-                yield from _split_ids(ids)
-            elif message:
-                yield from message.texts()
+    def _log_documents(self, logged: list[Exchange]) -> list[Document]:
+        found: list[Document] = []
+        for exchange in logged:
+            self.left_out.add(exchange)
+            if exchange.tools and exchange.tools != self._last_tools and not self._prefer_ids:
+                self._last_tools = exchange.tools
+                tools = [as_json(tool) for tool in exchange.tools]
+                found += () if self._seen_before(hash(tuple(tools))) else tools
+            if exchange.ids and (self._prefer_ids or not (exchange.messages or exchange.text)):
+                found += _split_ids(exchange.ids)
+            elif exchange.messages:
+                for new in self._new_messages(exchange.messages, exchange.responses):
+                    found += new.texts()
+            elif exchange.text:
+                found.append(exchange.text)
+            for message, ids, _, _ in exchange.responses or ():
+                if ids and (self._prefer_ids or message is None):
+                    found += _split_ids(ids)
+                elif message:
+                    found += message.texts()
+            if not (exchange.responses or exchange.is_empty):
+                self._count_unanswered(exchange)
+        return found
+
+    def _count_unanswered(self, exchange: Exchange) -> None:
         is_answered = exchange.messages and exchange.messages[-1].role != "user"
-        is_transcript = exchange.is_transcript or is_answered
-        is_batch_input = exchange.batch_id and exchange.responses is None
-        is_expected = exchange.responses is not None or not (is_transcript or is_batch_input)
-        if not exchange.responses and (exchange.failure or is_expected):
+        is_whole = exchange.is_transcript or is_answered or exchange.batch_id
+        if exchange.failure or exchange.responses is not None or not is_whole:
             self.unanswered[exchange.failure or "no response found"] += 1
 
-    def _new_messages(self, exchange: Exchange) -> list[Message]:
+    def _new_messages(self, chat: list[Message], responses: list[Response] | None) -> list[Message]:
         """A request's messages, less those that an earlier request and its response have given."""
-        messages = exchange.messages or []
-        if not exchange.responses:
-            return messages
-        chat, known = xxhash.xxh3_128(), 0
-        for count, message in enumerate(messages, 1):
-            chat.update(message.digest())
-            if chat.digest() in self._seen:
+        if not responses:
+            return chat
+        so_far = known = 0
+        for count, message in enumerate(chat, 1):
+            if (so_far := hash((so_far, message.gist()))) in self._seen:
                 known = count
-        for response in exchange.responses:
+        for response in responses:
             if response.message:
-                answered = chat.copy()
-                answered.update(response.message.digest())
-                self._seen_before(answered.digest())
-        return messages[known:]
+                self._seen_before(hash((so_far, response.message.gist())))
+        return chat[known:]
 
-    def _seen_before(self, digest: bytes) -> bool:
-        seen = digest in self._seen
-        self._seen[digest] = True
+    def _seen_before(self, hashed: int) -> bool:
+        seen = self._seen.pop(hashed, False)
+        self._seen[hashed] = True
+        if len(self._seen) > _REMEMBERED:
+            self._seen.popitem(last=False)
         return seen
 
 

@@ -31,6 +31,7 @@ _DECODER = json.JSONDecoder()
 _NO_SPACE = re.compile(r"\S")
 _FIELD = r"(?:data|event|id|retry|):"
 _STARTS_WITH_FIELD = re.compile(rf"[\s\ufeff]*{_FIELD}")
+_WIRE_START = re.compile(rf"[\s\ufeff]*(?:[{{[]|{_FIELD}|b?['\"]|\w+\(id=)")
 _KEEP_ALIVE = re.compile(r"\bping\b|keep.?alive|processing|waiting", re.IGNORECASE)
 _OTHER_LINE = re.compile(rf"^(?!{_FIELD})\S", re.MULTILINE)
 # HTTP's own lines, and the end of an event whose start is lost.
@@ -47,6 +48,11 @@ _MANGLED_STARTS = [
         r"\[?\s*\{((?!role\W:).){0,300}role\W: ?\W(assistant|model)\W,\s*\W(parts|content)\W",
     )
 ]
+
+
+def is_prose(text: str) -> bool:
+    """Whether it starts as no wire format does, which spares most answers the tests for that."""
+    return "\ndata:" not in text and not _WIRE_START.match(text)
 
 
 def is_mangled(text: str) -> bool:

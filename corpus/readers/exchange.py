@@ -11,9 +11,17 @@ from draftgram.corpus.readers.messages import Doubt, Message, read_messages, rea
 from draftgram.corpus.readers.responses import Response
 
 _MAX_NAMES = 20
+_TOOL_FIELDS = ("tools", "functions")
+_GROUPS = frozenset(("model_parameters", "sampling_params", "toolConfig", "config"))
+_OPTIONS = frozenset(
+    (
+        *("chat_template_kwargs", "prediction", "response_format", "text", "structured_outputs"),
+        *("guided_json", "json_schema", "schema"),
+    )
+)
 
 
-@dataclass
+@dataclass(slots=True)
 class Exchange:
     """A request and what it got. Either may be missing from the record."""
 
@@ -43,8 +51,9 @@ class Exchange:
     @property
     def is_empty(self) -> bool:
         """Whether the record held only what is unknown."""
-        has_outcome = self.responses is not None or self.failure or self.batch_id
-        return bool(self.unknown) and not (self.has_prompt or self.tools or has_outcome)
+        if not self.unknown or self.responses is not None:
+            return False
+        return not (self.has_prompt or self.tools or self.failure or self.batch_id)
 
 
 class LeftOut(Counter[str]):
@@ -79,10 +88,17 @@ class LeftOut(Counter[str]):
         return notes
 
 
-def read_options(exchange: Exchange, request: dict[str, Any]) -> None:
-    request = {**as_object(request.get("sampling_params")), **request}
-    config = as_object(request.get("toolConfig") or request.get("config"))
-    exchange.tools = read_tools(first(request, ("tools", "functions")) or config.get("tools"))
+def read_options(exchange: Exchange, record: dict[str, Any], request: dict[str, Any]) -> None:
+    request = request if request is record else record | request
+    if not _GROUPS.isdisjoint(request):
+        request = as_object(request.get("model_parameters")) | request
+        request = as_object(request.get("sampling_params")) | request
+        config = as_object(request.get("toolConfig") or request.get("config"))
+        request["tools"] = first(request, _TOOL_FIELDS) or config.get("tools")
+    if tools := first(request, _TOOL_FIELDS):
+        exchange.tools = read_tools(tools)
+    if _OPTIONS.isdisjoint(request):
+        return
     exchange.template_options = as_object(request.get("chat_template_kwargs"))
     if predicted := as_object(request.get("prediction")).get("content"):
         (message,) = read_messages([{"role": "assistant", "content": predicted}])

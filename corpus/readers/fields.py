@@ -56,7 +56,7 @@ def follow(value: Any, path: str) -> Any:
 def first(record: dict[str, Any], keys: Iterable[str]) -> Any:
     """The first of these fields that is not null. Tables fill a row's absent fields with null."""
     for key in keys:
-        if (value := record.get(key)) is not None:
+        if key in record and (value := record[key]) is not None:
             return value
     return None
 
@@ -78,7 +78,7 @@ def unpacked(value: Any) -> Any:
 
 def as_object(value: Any) -> dict[str, Any]:
     """The object that a field holds, or an empty one."""
-    value = unpacked(value)
+    value = unpacked(value) if isinstance(value, str) else value
     return value if isinstance(value, dict) else {}
 
 

@@ -101,7 +101,7 @@ class _Documents:
                     if document and isinstance(document, str):
                         if not self._has_tokenizer:
                             raise NeedsOption(f"{record.place}: {_NEEDS_TOKENIZER}")
-                        if fault := text_fault(document):
+                        if not document.isascii() and (fault := text_fault(document)):
                             raise BadRecord(fault)
                     yield document
             except (BadRecord, RecursionError):

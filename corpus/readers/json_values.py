@@ -6,7 +6,9 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn, TypeAlias
+
+from pydantic_core import from_json
 
 from draftgram.corpus.pacing import paced
 from draftgram.corpus.readers.decoding import Line
@@ -23,12 +25,12 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]+")
 _LOG_TIME = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:[^]]*\] (?=\{)")
 _ID_LIST = re.compile(r'\[\s*(-?[0-9]|"[0-9]{1,19}")')
 _COMMA = re.compile(r"\s*,\s*(?=[{[\"])")
+_QUOTE = re.compile(r'"(?<!\\")')
 _NUMBERS = re.compile(r"[-0-9][-0-9, \t\n]*[0-9],(?=\s*[-0-9])")
 # Half a pair, as a cut emoji leaves it. Released versions read it as "?" in such files.
 _CUT_EMOJI = re.compile(r"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 _CUT_EMOJI_OR_BACKSLASH = re.compile(rf"(\\\\)|{_CUT_EMOJI.pattern}")
 _BROKEN_STRING = "the line ends inside a string, or has a raw tab in one"
-_LINE_DECODER = json.JSONDecoder()
 # Python and pandas write NaN for a value that is missing.
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 
@@ -37,11 +39,8 @@ class BadJson(CorpusError):
     """The text decodes, but does not parse."""
 
 
-class Value(NamedTuple):
-    line: int
-    value: Any
-    array_line: int = 0
-    """Where the top-level array that holds it starts, or 0."""
+Value: TypeAlias = tuple[int, Any, int]
+"""Between its line, and the line where the top-level array that holds it starts, or 0."""
 
 
 def json_values(name: str, lines: Iterator[Line]) -> Iterator[Value]:
@@ -54,17 +53,23 @@ def json_values(name: str, lines: Iterator[Line]) -> Iterator[Value]:
             if text[0] == "[" and (stamp := _LOG_TIME.match(text)):
                 text = text[stamp.end() :]
             try:
-                value, end = _LINE_DECODER.raw_decode(text)
+                value = _parse_line(text)
             except (ValueError, RecursionError):
-                end = 0
-            if end < len(text):
                 rest = block.split("\n", number - start)[-1]
                 yield from paced(_Scanner(name, number, chain([(number, rest)], lines)).values())
                 return
             if isinstance(value, list) and value and not _is_token_id(value[0]):
-                yield from (Value(number, element, number) for element in value)
+                yield from ((number, element, number) for element in value)
             else:
-                yield Value(number, value)
+                yield number, value, 0
+
+
+def _parse_line(text: str) -> Any:
+    try:
+        return from_json(text, cache_strings="keys")
+    except (ValueError, TypeError):
+        # Only this slower parser takes half a surrogate pair, or deep nesting.
+        return json.loads(text)
 
 
 def _is_token_id(value: Any) -> bool:
@@ -95,13 +100,15 @@ class _Scanner:
                 self._move_to(stamp.end())
             elif char == "[" and not _ID_LIST.match(self._text, self._at):
                 for _ in self._members("]"):
-                    yield from self._short_elements(opened)
-                    yield Value(self._line, self._record(), opened)
+                    for value in self._short_elements():
+                        yield self._line, value, opened
+                        self._record_chars = 0
+                    yield self._line, self._record(), opened
                     self._record_line = opened
             else:
-                yield Value(opened, self._record())
+                yield opened, self._record(), 0
 
-    def _short_elements(self, array_line: int) -> Iterator[Value]:
+    def _short_elements(self) -> Iterator[Any]:
         """The quick way through an array: for elements that lie in the window, and not last."""
         while len(self._text) - self._at > _WINDOW_CHARS // 4:
             try:
@@ -111,9 +118,8 @@ class _Scanner:
             comma = _COMMA.match(self._text, end)
             if not comma or _CUT_EMOJI.search(self._text, self._at, end):
                 break
-            yield Value(self._line, value, array_line)
+            yield value
             self._move_to(comma.end())
-            self._record_chars = 0
 
     def _record(self) -> Any:
         self._record_line, self._record_chars = self._line, 0
@@ -124,6 +130,10 @@ class _Scanner:
 
     def _value(self) -> Any:
         char = self._peek()
+        # Looking for a long string's end is cheaper than parsing up to the window's, and again.
+        while char == '"' and not _QUOTE.search(self._text, self._at + 1):
+            if not self._widen(4 * (len(self._text) - self._at)):
+                break
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
@@ -161,6 +171,7 @@ class _Scanner:
                 except ValueError:
                     self._fail("a number has too many digits")
                 self._move_to(run.end())
+            values += self._short_elements()
             values.append(self._value())
         return values
 

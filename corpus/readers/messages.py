@@ -66,7 +66,7 @@ class ToolCall(NamedTuple):
         return f'{{"name": {as_json(self.name)}, "arguments": {self.arguments or "{}"}}}'
 
 
-@dataclass
+@dataclass(slots=True)
 class Message:
     role: str
     parts: list[str] = field(default_factory=list)
@@ -85,15 +85,21 @@ class Message:
 
     def texts(self) -> list[str]:
         if not (self.reasoning or self.calls):
-            return [*filter(None, self.parts)]
+            return self.parts[:] if all(self.parts) else [*filter(None, self.parts)]
         return [*filter(None, (self.reasoning, *self.parts, *map(ToolCall.text, self.calls)))]
 
-    def digest(self) -> bytes:
+    def gist(self) -> tuple[str, str, str]:
         """Equal for a response and for its copy in a later request, whatever clients drop."""
-        calls = [(call.name, unpacked(call.arguments or "{}")) for call in self.calls]
-        said = self.content.rpartition("</think>")[2].strip()
-        whole = f"{self.role}\0{calls and json.dumps(calls, sort_keys=True)}\0{said}"
-        return xxhash.xxh3_128_digest(whole.encode(errors="surrogatepass"))
+        said, calls = self.parts[0] if len(self.parts) == 1 else self.content, ""
+        if self.calls:
+            parsed = [(call.name, unpacked(call.arguments or "{}")) for call in self.calls]
+            calls = json.dumps(parsed, sort_keys=True)
+        if "<" in said:
+            said = said.rpartition("</think>")[2]
+        return self.role, calls, said.strip()
+
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest("\0".join(self.gist()).encode(errors="surrogatepass"))
 
 
 def is_message(value: Any) -> bool:
@@ -105,23 +111,26 @@ def is_message(value: Any) -> bool:
 
 
 def is_message_list(value: Any) -> bool:
-    return isinstance(value, list) and any(map(is_message, value))
+    if isinstance(value, list):
+        for item in value:
+            if is_message(item):
+                return True
+    return False
 
 
 def read_messages(items: Iterable[Any]) -> list[Message]:
     """Reasoning, text and calls that were logged as items of their own become one message."""
     messages: list[Message] = []
+    last = None
     for item in items:
-        for message in _item_messages(item):
-            last = messages[-1] if messages else None
-            if (
-                last
-                and last.role == message.role == "assistant"
-                and not (last.parts and message.parts)
-            ):
+        usual = _usual_message(item)
+        for message in (usual,) if usual else _item_messages(item):
+            is_answer = message.role == "assistant"
+            if is_answer and last and not (last.parts and message.parts):
                 absorb(last, message)
             else:
                 messages.append(message)
+                last = message if is_answer else None
     return messages
 
 
@@ -164,10 +173,13 @@ def _declarations(tools: Any) -> Iterator[dict[str, Any]]:
         yield from map(as_object, as_list(group)) if group else [tool]
 
 
-def _usual_message(item: dict[str, Any]) -> Message | None:
+def _usual_message(item: Any) -> Message | None:
     """A quick way for most messages: a usual role with one text, and perhaps with calls."""
-    role, text = item.get("role") or item.get("from"), item.get("content", item.get("value"))
-    if type(role) is not str or role not in _ROLES or not _USUAL_FIELDS.issuperset(item):
+    if type(item) is not dict or not _USUAL_FIELDS.issuperset(item):
+        return None
+    role = item.get("role") or item.get("from")
+    text = item["content"] if "content" in item else item.get("value")
+    if type(role) is not str or role not in _ROLES:
         return None
     if type(text) is list and len(text) == 1 and type(part := text[0]) is dict:
         text = part.get("text") if len(part) == 2 and part.get("type") == "text" else None
@@ -175,14 +187,13 @@ def _usual_message(item: dict[str, Any]) -> Message | None:
         return Message(_ROLES[role], [], "", _calls(unpacked(item["tool_calls"])))
     if not text or type(text) is not str or "tool_calls" in item:
         return None
-    return Message(_ROLES[role], [text], "", [], str(item.get("tool_call_id") or ""))
+    call_id = str(item["tool_call_id"] or "") if "tool_call_id" in item else ""
+    return Message(_ROLES[role], [text], "", [], call_id)
 
 
 def _item_messages(item: Any) -> list[Message]:
     if not isinstance(item, dict):
         raise BadRecord(f"a message must be an object, not {kind(item)}")
-    if message := _usual_message(item):
-        return [message]
     role = first(item, ("role", "from"))
     if role is None and "type" in item:
         # An item of the Responses API is a content part without a message around it.

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from draftgram.corpus.readers import responses
 from draftgram.corpus.readers.conventions import (
     BODY_FIELDS,
     IGNORED_LABEL,
-    ONLY_CHATS,
     PROMPT_FIELDS,
     PROMPT_ID_FIELDS,
     QUESTION_FIELDS,
@@ -19,7 +17,7 @@ from draftgram.corpus.readers.conventions import (
     request_of,
     response_of,
 )
-from draftgram.corpus.readers.endings import OUTCOME_FIELDS, NoResponse, check_success, ending_of
+from draftgram.corpus.readers.endings import NoResponse, check_success, ending_of
 from draftgram.corpus.readers.events import joined_pieces
 from draftgram.corpus.readers.exchange import Exchange, read_options
 from draftgram.corpus.readers.fields import (
@@ -40,7 +38,6 @@ from draftgram.corpus.readers.messages import (
     is_message,
     is_message_list,
     read_messages,
-    read_tools,
 )
 from draftgram.corpus.readers.responses import Response, read_responses
 from draftgram.corpus.readers.streams import is_gemini
@@ -49,36 +46,18 @@ _SYSTEM_FIELDS = (
     *("system", "system_prompt", "instructions"),
     *("systemInstruction", "system_instruction"),
 )
-_FIELDS_BESIDE_A_CHAT = frozenset(
-    (
-        *PROMPT_ID_FIELDS,
-        *("message", "model_parameters", "result", "functions", "toolConfig", "config"),
-    )
-)
-
-
-def lone_chat(record: dict[str, Any]) -> Exchange | None:
-    """A quick way to the documents of a record that holds a chat, and no response beside it."""
-    chat = first(record, ONLY_CHATS)
-    if not (_FIELDS_BESIDE_A_CHAT.isdisjoint(record) and is_message_list(chat)):
-        return None
-    messages = read_messages(chat)
-    if not record.keys().isdisjoint(_SYSTEM_FIELDS) and messages and messages[0].role != "system":
-        messages[:0] = _system_of(record)
-    exchange = Exchange(messages, tools=read_tools(record.get("tools")))
-    if not record.keys().isdisjoint(OUTCOME_FIELDS):
-        try:
-            check_success(record)
-        except NoResponse as failure:
-            exchange.failure = str(failure)
-    return exchange
+_ID_FIELDS = frozenset((*PROMPT_ID_FIELDS, *responses.ID_FIELDS))
+_REASONING_FIELDS = ("reasoning_content", "reasoning")
 
 
 def read(record: dict[str, Any]) -> list[Exchange]:
+    if cause := sglang_fault(record):
+        return [Exchange(failure=cause)]
     request = request_of(record)
     response = response_of(record, request)
-    singles = not sglang_fault(record) and one_for_each_prompt(request, response)
-    return [_exchange(record, *single) for single in singles or [(request, response)]]
+    if singles := one_for_each_prompt(request, response):
+        return [_exchange(record, *single) for single in singles]
+    return [_exchange(record, request, response)]
 
 
 def read_call(request: dict[str, Any], response: Any, **outcome: Any) -> list[Exchange]:
@@ -90,23 +69,19 @@ def read_call(request: dict[str, Any], response: Any, **outcome: Any) -> list[Ex
 
 
 def _exchange(record: dict[str, Any], request: dict[str, Any], response: Any) -> Exchange:
-    for key in ("prompt_token_ids", *responses.ID_FIELDS):
-        if isinstance(ids := record.get(key), list) and ids and isinstance(ids[0], str):
-            raise BadRecord(f"{key} must hold integers, without quotes")
     exchange = Exchange()
     if record.get("custom_id") is not None:
         exchange.batch_id = str(record["custom_id"])
-    if cause := sglang_fault(record):
-        return replace(exchange, failure=cause)
+    own_ids = None if _ID_FIELDS.isdisjoint(record) else _response_ids(record)
     _read_prompt(exchange, record, request, response)
     # A null beside a chat that ends in an answer only fills a table's column.
     is_open = exchange.messages and exchange.messages[-1].role != "assistant"
     response = {} if response is None and is_open and "response" in record else response
-    read_options(exchange, {**as_object(record.get("model_parameters")), **record, **request})
+    read_options(exchange, record, request)
     try:
         check_success(record)
-        turns = read_messages(response) if is_open and is_message_list(response) else []
-        if any(turn.role == "tool" for turn in turns) and turns[0].role == "assistant":
+        turns = is_open and is_message_list(response) and read_messages(response)
+        if turns and any(turn.role == "tool" for turn in turns) and turns[0].role == "assistant":
             # A completion with tools' results in it took several requests.
             exchange.messages = [*(exchange.messages or ()), *turns]
         elif response is not None:
@@ -114,9 +89,8 @@ def _exchange(record: dict[str, Any], request: dict[str, Any], response: Any) ->
             _amend_responses(exchange, record, request, response)
         elif exchange.ids and is_id_list(labels := record.get("labels")):
             _split_at_labels(exchange, labels)
-        ids = first(record, responses.ID_FIELDS)
-        if exchange.responses and len(exchange.responses) == 1 and is_id_list(ids):
-            exchange.responses = [exchange.responses[0]._replace(ids=token_ids(ids))]
+        if own_ids and exchange.responses and len(exchange.responses) == 1:
+            exchange.responses = [exchange.responses[0]._replace(ids=token_ids(own_ids))]
     except NoResponse as failure:
         exchange.failure = str(failure)
     except BadRecord as fault:
@@ -124,9 +98,9 @@ def _exchange(record: dict[str, Any], request: dict[str, Any], response: Any) ->
             raise
         # The messages still serve a corpus.
         exchange.failure = str(fault)
-    if exchange.messages and not is_open:
+    if exchange.messages and not is_open and response is not None:
         _settle_closed_chat(exchange, record, response)
-    if not (exchange.has_prompt or exchange.failure):
+    if not (is_open or exchange.has_prompt or exchange.failure):
         asked = as_object(first(record, (*BODY_FIELDS, *PROMPT_FIELDS))) or request
         if asked is not record and any(
             isinstance(v, str | list | dict) and v for k, v in asked.items() if k != "model"
@@ -137,20 +111,28 @@ def _exchange(record: dict[str, Any], request: dict[str, Any], response: Any) ->
     return exchange
 
 
+def _response_ids(record: dict[str, Any]) -> list[Any] | None:
+    for key in ("prompt_token_ids", *responses.ID_FIELDS):
+        if isinstance(ids := record.get(key), list) and ids and isinstance(ids[0], str):
+            raise BadRecord(f"{key} must hold integers, without quotes")
+    return ids if is_id_list(ids := first(record, responses.ID_FIELDS)) else None
+
+
 def _amend_responses(
     exchange: Exchange, record: dict[str, Any], request: dict[str, Any], response: Any
 ) -> None:
     """Takes off a prompt that a response repeats, and adds reasoning that stands beside it."""
-    is_echo = request.get("echo") or any(
-        response is record.get(key) for key in ("text", "generated_text")
-    )
-    reasoning = first(record, ("reasoning_content", "reasoning"))
-    for message in filter(None, (answer.message for answer in exchange.responses or ())):
-        if is_echo and exchange.text and message.content.startswith(exchange.text):
-            message.parts = [message.content.removeprefix(exchange.text)]
-        if isinstance(reasoning, str) and exchange.messages:
-            message.reasoning = message.reasoning or reasoning
     answers = exchange.responses or []
+    if (prompt := exchange.text) and (
+        request.get("echo") or any(response is record.get(k) for k in ("text", "generated_text"))
+    ):
+        for message, *_ in answers:
+            if message and message.content.startswith(prompt):
+                message.parts = [message.content.removeprefix(prompt)]
+    if exchange.messages and isinstance(thought := first(record, _REASONING_FIELDS), str):
+        for message, *_ in answers:
+            if message:
+                message.reasoning = message.reasoning or thought
     if request.get("raw") is True:
         exchange.responses = [answer._replace(is_chat=False) for answer in answers]
     elif exchange.text and answers and answers[0].is_chat and (system := _system_of(request)):
@@ -161,17 +143,16 @@ def _amend_responses(
 def _settle_closed_chat(exchange: Exchange, record: dict[str, Any], response: Any) -> None:
     """Beside a chat that ends in an answer, data sets put a copy of it, or the right answer."""
     assert exchange.messages
-    answers = [answer.message for answer in exchange.responses or () if answer.message]
-    is_copy = [answer.digest() for answer in answers] == [exchange.messages[-1].digest()]
-    if is_copy or (response is not None and response is record.get("answer")):
+    answers = [answer.message.gist() for answer in exchange.responses or () if answer.message]
+    if answers == [exchange.messages[-1].gist()] or response is record.get("answer"):
         exchange.responses = exchange.failure = None
 
 
 def _read_prompt(
     exchange: Exchange, record: dict[str, Any], request: dict[str, Any], response: Any
 ) -> None:
-    ids = first(request, PROMPT_ID_FIELDS) or first(as_object(response), ["prompt_token_ids"])
-    if is_id_list(ids):
+    ids = first(request, PROMPT_ID_FIELDS) or as_object(response).get("prompt_token_ids")
+    if ids and is_id_list(ids):
         exchange.ids = token_ids(ids)
     if (prompt := chat_in(request)) is not None:
         exchange.messages = read_messages(prompt)
@@ -194,9 +175,9 @@ def _read_prompt(
 
 
 def _system_of(request: dict[str, Any]) -> list[Message]:
-    system = first(request, _SYSTEM_FIELDS) or first(
-        as_object(request.get("config")), _SYSTEM_FIELDS[-2:]
-    )
+    system = first(request, _SYSTEM_FIELDS)
+    if not system and "config" in request:
+        system = first(as_object(request["config"]), _SYSTEM_FIELDS[-2:])
     system = system.get("parts") if isinstance(system, dict) else system
     is_text = system and isinstance(system, str | list)
     return read_messages([{"role": "system", "content": system}]) if is_text else []
@@ -251,6 +232,8 @@ def _split_at_labels(exchange: Exchange, labels: list[Any]) -> None:
 def read_named(record: Any, prompt_path: str | None, response_path: str | None) -> list[Exchange]:
     """Whichever of the two fields is not named is looked for in the usual places."""
     whole = as_object(record)
+    if cause := sglang_fault(whole):
+        return [Exchange(failure=cause)]
     request = request_of(whole)
     if prompt_path:
         prompt = follow(record, prompt_path)

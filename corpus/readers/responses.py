@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from draftgram.corpus.readers.endings import Ending, NoResponse, check_success, ending_of
-from draftgram.corpus.readers.events import DONE, events_in, is_mangled, is_stream, may_be_wire
+from draftgram.corpus.readers.events import (
+    DONE,
+    events_in,
+    is_mangled,
+    is_prose,
+    is_stream,
+    may_be_wire,
+)
 from draftgram.corpus.readers.fields import (
     BadRecord,
     as_object,
@@ -58,7 +66,7 @@ class Body(NamedTuple):
     keys: tuple[str, ...]
     """It has at least one of these, which spares most objects the test."""
     test: Callable[[Object], object]
-    read: Callable[[Object], list[Response]]
+    read: Callable[[Object, Ending], list[Response]]
     in_text: Callable[[Object], object] = lambda body: True
     """What else it must pass inside a string, where a model's own JSON stands too."""
     as_record: Callable[[Object], object] = lambda body: True
@@ -67,25 +75,17 @@ class Body(NamedTuple):
 
 def read_responses(value: Any, ending: Ending = None) -> list[Response]:
     """One for each choice. Raises NoResponse if the value reports a failure."""
-    if isinstance(value, str) and _is_envelope(packed := unpacked(value)):
-        value = packed
+    if isinstance(value, str):
+        return _text_responses(value, ending)
     if isinstance(value, dict):
         return _object_responses(value, ending) if value else []
-    if value is None:
-        return []
     if is_id_list(value):
         return [Response(None, token_ids(value), ending)]
-    if not isinstance(value, str | list):
-        raise BadRecord(f"a response must be text, token ids or an object, not {kind(value)}")
-    events = events_in(value)
-    if is_stream(value, events):
-        return _streamed_responses(events, ending)
     if isinstance(value, list):
         return _list_responses(value, ending)
-    if packed is value and is_mangled(value):
-        raise NoResponse("a response object or a stream that is cut, or is no JSON")
-    unknown = (_AS_TEXT,) if may_be_wire(packed, events) else ()
-    return [Response(Message("assistant", [value] if value else [], unknown=unknown), None, ending)]
+    if value is not None:
+        raise BadRecord(f"a response must be text, token ids or an object, not {kind(value)}")
+    return []
 
 
 def is_response(record: Object) -> bool:
@@ -108,15 +108,18 @@ def _is_envelope(value: Any) -> bool:
 
 
 def _body_of(value: Object) -> Body | None:
-    if not BODY_KEYS.isdisjoint(value):
-        for body in _BODIES.values():
-            for key in body.keys:
-                if key in value and body.test(value):
-                    return body
+    for body in _bodies_with(_BODY_KEYS.intersection(value)):
+        if body.test(value):
+            return body
     return None
 
 
-def _streamed_responses(logged: list[Any], ending: Ending = None) -> list[Response]:
+@lru_cache
+def _bodies_with(keys: frozenset[str]) -> list[Body]:
+    return [body for body in _BODIES.values() if not keys.isdisjoint(body.keys)]
+
+
+def _streamed_responses(logged: list[Any], ending: Ending) -> list[Response]:
     events = [event for event in objects(logged) if event]
     for event in events:
         check_success(
@@ -144,7 +147,22 @@ def _streamed_responses(logged: list[Any], ending: Ending = None) -> list[Respon
     return responses
 
 
+def _text_responses(text: str, ending: Ending) -> list[Response]:
+    message = Message("assistant", [text] if text else [], "", [])
+    if not is_prose(text):
+        if _is_envelope(packed := unpacked(text)):
+            return read_responses(packed, ending)
+        if is_stream(text, events := events_in(text)):
+            return _streamed_responses(events, ending)
+        if packed is text and is_mangled(text):
+            raise NoResponse("a response object or a stream that is cut, or is no JSON")
+        message.unknown = (_AS_TEXT,) if may_be_wire(packed, events) else ()
+    return [Response(message, None, ending)]
+
+
 def _list_responses(values: list[Any], ending: Ending) -> list[Response]:
+    if is_stream(values, events := events_in(values)):
+        return _streamed_responses(events, ending)
     # OpenTelemetry has a message for each choice.
     if values and all(is_message(v) and "finish_reason" in v for v in values):
         return [_chat_response([value], ending_of(value) or ending) for value in values]
@@ -164,43 +182,47 @@ def _is_whole(answer: Object) -> bool:
     return bool(marks or ending_of(answer) or _body_of(answer))
 
 
-def _chat_response(items: list[Any], ending: Ending = None) -> Response:
-    message, parts = Message("assistant"), read_messages(items)
+def _chat_response(items: list[Any], ending: Ending) -> Response:
+    parts = read_messages(items)
+    if len(parts) == 1 and parts[0].role == "assistant":
+        return Response(parts[0], None, ending, True)
+    message = Message("assistant")
     for part in parts:
         if part.role not in ROLES:
             part.unknown += (f"the role {part.role[:40]!r} in a response",)
         absorb(message, part if part.role == "assistant" else Message("", unknown=part.unknown))
     # The Responses API gives a type to the items of one answer.
-    if parts[1:] and "type" not in items[-1] and sum(p.role == "assistant" for p in parts) > 1:
+    if sum(part.role == "assistant" for part in parts) > 1 and "type" not in items[-1]:
         message.unknown += (_AS_ONE,)
     return Response(message, None, ending, True)
 
 
 def _object_responses(value: Object, ending: Ending) -> list[Response]:
     check_success(value)
-    body = _body_of(value)
-    ending = ending_of(value) or ending
-    responses = body.read(value) if body else _read_usual_names(value)
-    if len(responses) == 1 and is_id_list(ids := first(value, _OWN_ID_FIELDS)):
-        responses = [responses[0]._replace(ids=token_ids(ids))]
-    return [Response(r.message, r.ids, r.ending or ending, r.is_chat) for r in responses]
+    read = body.read if (body := _body_of(value)) else _read_usual_names
+    responses = read(value, ending_of(value) or ending)
+    if (ids := first(value, _OWN_ID_FIELDS)) and is_id_list(ids) and len(responses) == 1:
+        return [responses[0]._replace(ids=token_ids(ids))]
+    return responses
 
 
-def _read_usual_names(value: Object) -> list[Response]:
+def _read_usual_names(value: Object, ending: Ending) -> list[Response]:
     """A choice, or a logger's own object."""
     if "embedding" in value:
-        return _read_other_call(value)
+        return _read_other_call(value, ending)
     if "body" in value:
-        return read_responses(as_object(value["body"]) or value["body"])
+        return read_responses(as_object(value["body"]) or value["body"], ending)
     if (inner := first(value, _LIST_FIELDS)) is not None:
-        is_bare_message = isinstance(inner, dict) and inner is value.get("message")
-        return read_responses({**inner, "role": "assistant"} if is_bare_message else inner)
+        if isinstance(inner, dict) and inner is value.get("message"):
+            check_success(inner)
+            return [_chat_response([{**inner, "role": "assistant"}], ending_of(inner) or ending)]
+        return read_responses(inner, ending)
     if value.get("tool_calls") or value.get("reasoning_content"):
-        return [_chat_response([{**value, "role": "assistant"}])]
+        return [_chat_response([{**value, "role": "assistant"}], ending)]
     if isinstance(text := first(value, TEXT_FIELDS), str):
-        return [Response(Message("assistant", [text] if text else []))]
+        return [Response(Message("assistant", [text] if text else []), None, ending)]
     if (inner := first(value, (*TEXT_FIELDS, *_OWN_ID_FIELDS))) is not None:
-        return read_responses(inner)
+        return read_responses(inner, ending)
     if any(key in value for key in (*_LIST_FIELDS, *TEXT_FIELDS, "status_code")):
         return []
     raise BadRecord(
@@ -209,29 +231,29 @@ def _read_usual_names(value: Object) -> list[Response]:
     )
 
 
-def _read_choices(body: Object) -> list[Response]:
+def _read_choices(body: Object, ending: Ending) -> list[Response]:
     choices = objects(first(body, ("choices", "outputs")))
     for choice in choices:
         if "delta" in choice and "message" not in choice:
-            return _streamed_responses([body])
+            return _streamed_responses([body], ending)
     if not choices or "type" in choices[0]:
-        return _read_usual_names(body)
-    return [response for choice in choices for response in read_responses(choice)]
+        return _read_usual_names(body, ending)
+    return [r for choice in choices if choice for r in _object_responses(choice, ending)]
 
 
-def _read_gemini(body: Object) -> list[Response]:
+def _read_gemini(body: Object, ending: Ending) -> list[Response]:
     contents = ({**c, **as_object(c.get("content"))} for c in objects(body.get("candidates")))
     blank = {"role": "assistant", "content": None}
-    return [_chat_response([content | blank], ending_of(content)) for content in contents]
+    return [_chat_response([c | blank], ending_of(c) or ending) for c in contents]
 
 
-def _read_sglang(body: Object) -> list[Response]:
+def _read_sglang(body: Object, ending: Ending) -> list[Response]:
     if first(body, (*_LIST_FIELDS, *TEXT_FIELDS, *_OWN_ID_FIELDS)) is None:
         raise NoResponse("logged without text: use --log-requests-level 3")
-    return _read_usual_names(body)
+    return _read_usual_names(body, ending)
 
 
-def _read_other_call(body: Object) -> list[Response]:
+def _read_other_call(body: Object, ending: Ending) -> list[Response]:
     raise NoResponse("not a generation")
 
 
@@ -271,7 +293,7 @@ _BODIES = {
     "an event of OpenAI Responses": Body(
         ("type",),
         lambda body: str(body["type"]).startswith("response."),
-        lambda body: _streamed_responses([body]),
+        lambda body, ending: _streamed_responses([body], ending),
         in_text=starts,
         as_record=_never,
     ),
@@ -285,12 +307,12 @@ _BODIES = {
     "Bedrock Converse": Body(
         ("stopReason",),
         lambda body: "message" in as_object(body.get("output")),
-        lambda body: read_responses(body["output"]),
+        lambda body, ending: read_responses(body["output"], ending),
     ),
     "Ollama": Body(
         ("done",),
         is_ollama,
-        lambda body: _streamed_responses([body]),
+        lambda body, ending: _streamed_responses([body], ending),
         in_text=starts,
         as_record=lambda body: "response" not in body or body.get("thinking"),
     ),
@@ -304,7 +326,7 @@ _BODIES = {
     "Anthropic, or any message": Body(
         ("role", "from", "type"),
         is_message,
-        lambda body: [_chat_response([body])],
+        lambda body, ending: [_chat_response([body], ending)],
         in_text=_is_assistants,
         as_record=_never,
     ),
@@ -319,7 +341,7 @@ _BODIES = {
         as_record=_never,
     ),
 }
-BODY_KEYS = frozenset(key for body in _BODIES.values() for key in body.keys)
+_BODY_KEYS = frozenset(key for body in _BODIES.values() for key in body.keys)
 RECORD_KEYS = [
     key for body in _BODIES.values() if body.as_record is not _never for key in body.keys
 ]

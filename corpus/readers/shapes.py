@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from draftgram.corpus.readers import agents, conventions, pairs, streams, telemetry
@@ -164,8 +165,8 @@ _LINE_SHAPES = {
     ),
 }
 
-_SHAPES = [(frozenset(shape.keys), shape) for shape in (_PROGRAMS | _CONVENTIONS).values()]
-LOG_KEYS = frozenset(key for keys, _ in _SHAPES for key in keys)
+_SHAPES = [*_PROGRAMS.values(), *_CONVENTIONS.values()]
+LOG_KEYS = frozenset(key for shape in _SHAPES for key in shape.keys)
 LINE_KEYS = frozenset(key for shape in _LINE_SHAPES.values() for key in shape.keys)
 
 
@@ -186,11 +187,15 @@ def read_record(record: Any, fields: Fields) -> list[Exchange] | Trace | None:
         return record.shape.read(record.records)
     if not isinstance(record, dict):
         return _transcript(record) if is_message_list(record) else None
-    if present := LOG_KEYS.intersection(record):
-        for keys, shape in _SHAPES:
-            if not keys.isdisjoint(present) and shape.test(record):
-                return shape.read(record)
+    for shape in _shapes_with(LOG_KEYS.intersection(record)):
+        if shape.test(record):
+            return shape.read(record)
     return None
+
+
+@lru_cache
+def _shapes_with(keys: frozenset[str]) -> list[Shape]:
+    return [shape for shape in _SHAPES if not keys.isdisjoint(shape.keys)]
 
 
 def clues(record: Object) -> str:

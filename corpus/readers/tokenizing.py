@@ -50,7 +50,10 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
     batch: list[Document] = []
     size = 0
     for document in paced(documents):
-        for part in split_text([document]) if isinstance(document, str) else [document]:
+        is_long = len(document) > MAX_TEXT_CHARS
+        for part in (
+            split_text([document]) if is_long and isinstance(document, str) else (document,)
+        ):
             batch.append(part)
             size += len(part)
             if size >= _BATCH_SIZE or len(batch) == _BATCH_DOCUMENTS:

@@ -162,12 +162,13 @@ def test_long_records_read_as_python_reads_them(indent):
             "text": text,
             "ids": list(range(10**6, 10**6 + 40_000)),
             "more": {text: [{}, [], -1.5e-9]},
+            "chat": [{"said": text[:size] + "\\"} for size in range(500)],
         },
         *({"text": text[:size]} for size in rng.choices(range(20_000), k=60)),
     ]
     stream = io.BufferedReader(io.BytesIO(json.dumps(records, indent=indent).encode()))
     values = json_values.json_values("", text_lines("", stream, None))
-    assert [value.value for value in values] == records
+    assert [value for _, value, _ in values] == records
 
 
 @pytest.mark.parametrize("name", ["a.json", "no-suffix"])
