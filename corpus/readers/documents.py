@@ -35,10 +35,11 @@ _REMEMBERED = 1 << 16
 class DocumentFinder:
     """One for each corpus: a log repeats its tools and earlier turns, and they count once."""
 
-    def __init__(self, fields: Fields, prefer_ids: bool) -> None:
+    def __init__(self, fields: Fields, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
         self._fields = fields
         self._is_named = bool(fields.prompt or fields.response)
-        self._prefer_ids = prefer_ids
+        self._prefer_ids = prefer_ids = tokenizer is None
         self._keys = _ID_FIELDS + _TEXT_FIELDS if prefer_ids else _TEXT_FIELDS + _ID_FIELDS
         self._seen: OrderedDict[int, bool] = OrderedDict()
         self._last_tools: list[dict[str, Any]] = []
@@ -89,7 +90,18 @@ class DocumentFinder:
         if isinstance(text, str) and text not in found and not self._prefer_ids:
             # Data sets often hold a record's parts and, as `text`, all of them in one.
             found = [text, *(p for p in found if not (isinstance(p, str) and p in text))]
-        return self._or_own([*found, *self._beside_the_log(record, logged)], record)
+        beside = list(self._beside_the_log(record, logged))
+        if spelled := self._spelled(beside):
+            found = [part for part in found if not (isinstance(part, str) and part in spelled)]
+        return self._or_own(found + beside, record)
+
+    def _spelled(self, documents: list[Document]) -> str:
+        """A record's token ids, too, may hold all of its parts in one."""
+        ids = [token for part in documents if isinstance(part, list) for token in part]
+        try:
+            return str(self._tokenizer.decode(ids)) if ids else ""
+        except Exception:  # A tokenizer need not decode, and the ids may be another's.
+            return ""
 
     def _or_own(self, found: list[Document], record: dict[str, Any]) -> Iterable[Document]:
         """The record's own document, if its log gives none, or text that nothing can tokenize."""

@@ -10,13 +10,15 @@ from draftgram.corpus.readers.fields import as_object, first
 from draftgram.corpus.readers.messages import Doubt, Message, read_messages, read_tools
 from draftgram.corpus.readers.responses import Response
 
+CONTINUES = "continue_final_message"
+"""The option by which a request says whether its last message is a prefill."""
 _MAX_NAMES = 20
 _TOOL_FIELDS = ("tools", "functions")
 _GROUPS = frozenset(("model_parameters", "sampling_params", "toolConfig", "config"))
 _OPTIONS = frozenset(
     (
         *("chat_template_kwargs", "prediction", "response_format", "text", "structured_outputs"),
-        *("guided_json", "json_schema", "schema"),
+        *("guided_json", "json_schema", "schema", CONTINUES),
     )
 )
 
@@ -100,6 +102,8 @@ def read_options(exchange: Exchange, record: dict[str, Any], request: dict[str, 
     if _OPTIONS.isdisjoint(request):
         return
     exchange.template_options = as_object(request.get("chat_template_kwargs"))
+    if CONTINUES in request:
+        exchange.template_options = {**exchange.template_options, CONTINUES: request[CONTINUES]}
     if predicted := as_object(request.get("prediction")).get("content"):
         (message,) = read_messages([{"role": "assistant", "content": predicted}])
         exchange.prediction = message.content

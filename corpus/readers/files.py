@@ -54,7 +54,7 @@ def read_corpus(
     options = ReadOptions(
         format, field, prompt_field, response_field, encoding, include, exclude, gitignore, root
     )
-    interpreter = _Documents(options.fields, has_tokenizer=tokenizer is not None)
+    interpreter = _Documents(options.fields, tokenizer)
     reader = Reader(options, interpreter)
 
     def documents() -> Iterator[Document]:
@@ -89,10 +89,10 @@ def tokenize_documents(texts: Iterable[str], tokenizer: Any) -> Iterator[list[in
 class _Documents:
     """Interprets files as a corpus."""
 
-    def __init__(self, fields: Fields, has_tokenizer: bool) -> None:
+    def __init__(self, fields: Fields, tokenizer: Any) -> None:
         self._fields = fields
-        self._has_tokenizer = has_tokenizer
-        self._finder = DocumentFinder(fields, prefer_ids=not has_tokenizer)
+        self._tokenizer, self._has_tokenizer = tokenizer, tokenizer is not None
+        self._finder = DocumentFinder(fields, tokenizer)
 
     def records(self, records: Iterator[Record]) -> Iterator[Document]:
         for record in records:
@@ -119,7 +119,7 @@ class _Documents:
                 yield text
 
     def recognises(self, value: Any) -> bool:
-        list(DocumentFinder(self._fields, not self._has_tokenizer).documents(value))
+        list(DocumentFinder(self._fields, self._tokenizer).documents(value))
         return True
 
     def notes(self) -> list[str]:

@@ -212,10 +212,11 @@ def _read_usual_names(value: Object, ending: Ending) -> list[Response]:
         return _read_other_call(value, ending)
     if "body" in value:
         return read_responses(as_object(value["body"]) or value["body"], ending)
-    if (inner := first(value, _LIST_FIELDS)) is not None:
-        if isinstance(inner, dict) and inner is value.get("message"):
-            check_success(inner)
-            return [_chat_response([{**inner, "role": "assistant"}], ending_of(inner) or ending)]
+    inner = first(value, _LIST_FIELDS)
+    if inner is value.get("message") and isinstance(inner, dict):
+        check_success(inner)
+        return [_chat_response([{**inner, "role": "assistant"}], ending_of(inner) or ending)]
+    if inner is not None:
         return read_responses(inner, ending)
     if value.get("tool_calls") or value.get("reasoning_content"):
         return [_chat_response([{**value, "role": "assistant"}], ending)]

@@ -163,6 +163,11 @@ def test_a_sample_has_the_text_before_it_in_its_history(whole_and_sampled):
     assert 1.4 < sampled["speed_up"] < 2 < sampled["warm"]["speed_up"]
 
 
+def test_the_report_says_so_if_only_prompt_lookup_was_sampled(whole_and_sampled):
+    rng = random.Random(0)
+    whole_and_sampled([exchange([7], noise(rng, 70)) for _ in range(16)], "--concurrency 16")
+
+
 def test_a_sample_knows_no_more_of_requests_in_flight_than_a_server(whole_and_sampled):
     rng = random.Random(0)
     groups = [[exchange(noise(rng, 3), noise(rng, 150))] * 4 for _ in range(3)]

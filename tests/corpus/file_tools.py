@@ -23,6 +23,9 @@ class ByteTokenizer:
     def encode(self, text, add_special_tokens):
         return list(text.encode())
 
+    def decode(self, ids):
+        return bytes(ids).decode()
+
     def convert_ids_to_tokens(self, ids):
         return [f"<{token:02x}>" for token in ids]
 

@@ -10,6 +10,7 @@ import pytest
 from draftgram.corpus.readers.exchange import Exchange
 from draftgram.corpus.readers.messages import Message, ToolCall
 from draftgram.corpus.readers.responses import Response
+from draftgram.corpus.readers.shapes import Fields, read_record
 from draftgram.replay import chat_prompts, spool
 from draftgram.replay.chat_response import NO_REASONING
 from draftgram.replay.chat_template import ChatTemplate, Turn
@@ -32,6 +33,10 @@ def user(text):
 def answer(text="", *lakes, reasoning=""):
     calls = [ToolCall("depth", json.dumps({"lake": lake}), lake) for lake in lakes]
     return Message("assistant", [text] if text else [], reasoning, calls)
+
+
+def cut_call(arguments):
+    return Message("assistant", calls=[ToolCall("depth", arguments)])
 
 
 def result(lake):
@@ -195,6 +200,11 @@ def test_prompts_are_the_servers(with_template, name):
         ("qwen3", answer(reasoning="Let me"), "<think>\nLet me"),
         ("deepseekv3", answer(reasoning="Let me"), "Let me"),
         ("qwen3_coder", CALLING, XML_CALL),
+        ("qwen3_coder", cut_call('{"lake": "Bl'), XML_CALL.partition("ed\n")[0]),
+        ("qwen3_coder", cut_call('{"lake": "Bled", "u'), XML_CALL.split("</f")[0] + "<parameter="),
+        ("qwen3_coder", cut_call(""), XML_CALL.partition("lake")[0]),
+        ("deepseekv3_v3", cut_call('{"lake": "Bl'), DEEPSEEK_CALL.partition('ed"')[0]),
+        ("llama3_1", cut_call('{"lake": "Bl'), '{"name": "depth", "parameters": {"lake": "Bl'),
     ],
 )
 def test_a_response_that_was_cut_off_is_not_closed(with_template, name, message, written):
@@ -202,6 +212,42 @@ def test_a_response_that_was_cut_off_is_not_closed(with_template, name, message,
     exchange = Exchange([user("Bled?")], responses=[Response(message, ending="cut off")])
     (request,) = Encoder(tokenizer, pytest.fail).chat_requests([exchange])
     assert tokenizer.decode(request.response) == written
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_call_that_was_cut_off_ends_at_the_cut(with_template, name):
+    chat = [user("Bled?"), cut_call('{"days": [1, 2], "lake": "Bl')]
+    (turn,) = ChatTemplate(with_template(name)).render(chat, turns_of(chat, TOOLS, True))
+    assert turn.response.endswith("Bl") and "input" not in turn.response
+
+
+@pytest.mark.parametrize(
+    ("name", "said", "prompt_end", "written", "guesses"),
+    [
+        ("qwen3", {}, "</think>\n\nIt is", " deep.<|im_end|>", 1),
+        ("qwen3", {"continue_final_message": True}, "</think>\n\nIt is", " deep.<|im_end|>", 0),
+        ("gemma3", {}, "model\nIt is", " deep.<end_of_turn>", 1),
+        (CHATML, {"continue_final_message": False}, "assistant\n", " deep.<|im_end|>", 0),
+    ],
+)
+def test_a_response_goes_on_from_its_prefill(
+    with_template, name, said, prompt_end, written, guesses
+):
+    tokenizer = with_template(name)
+    chat = [{"role": "user", "content": "Bled?"}, {"role": "assistant", "content": "It is"}]
+    logged = read_record({"request": {"messages": chat, **said}, "response": " deep."}, Fields())
+    encoder = Encoder(tokenizer, pytest.fail)
+    (request,) = encoder.chat_requests(logged)
+    assert tokenizer.decode(request.prompt).endswith(prompt_end)
+    assert (tokenizer.decode(request.response), encoder.approximated.total()) == (written, guesses)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_prefill_is_never_played_as_the_models_own(with_template, name):
+    chat = [user("Bled?"), answer("It is"), answer(" deep.")]
+    turns = [Turn(1, [], {}, True, ""), Turn(2, [], {}, False, "", is_prefilled=True)]
+    _, played = ChatTemplate(with_template(name)).render(chat, turns)
+    assert played.prompt.endswith("It is") and played.response.startswith(" deep.")
 
 
 def test_approximated_responses_are_counted_by_cause(with_template):

@@ -6,7 +6,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from draftgram.corpus.readers.messages import Message
+from draftgram.corpus.readers.fields import unpacked
+from draftgram.corpus.readers.messages import Message, ToolCall
 from draftgram.replay.dialect import (
     ASKED,
     CALL,
@@ -26,6 +27,8 @@ THINKING = {"enable_thinking": True, "thinking": True}
 NO_REASONING = "the prompt opens reasoning, but the log holds none"
 _USUAL_THOUGHT = "<think>\n", "\n</think>\n\n"
 _INLINE_THOUGHT = re.compile(r"\s*(<think>)?(.*?)</think>(.*)", re.DOTALL)
+# As keys, these stay last where a template sorts them.
+_SEQUELS = "zzzprobe", "~~~probe"
 _TEXT_MARK = re.compile(f"{SAID}|{THOUGHT}")
 
 
@@ -77,10 +80,19 @@ class ResponseWriter:
         # Marks stand in for the texts, which templates search for tags and cut up.
         marked = replace(message, parts=[_marked(content, SAID)])
         marked.reasoning = _marked(reasoning, THOUGHT)
-        text = self._marked_turn(context, marked, prompt, options, causes)
-        if message.calls and self._end_of_calls:
-            text = text.replace(self._end_of_calls, "") + self._end_of_calls
-        text = text.removesuffix(self._trailer)
+
+        def turn(*calls: ToolCall) -> str:
+            whole = replace(marked, calls=list(calls))
+            text = self._marked_turn(context, whole, prompt, options, causes)
+            if calls and self._end_of_calls:
+                text = text.replace(self._end_of_calls, "") + self._end_of_calls
+            return text.removesuffix(self._trailer)
+
+        if is_cut_off and message.calls and isinstance(unpacked(message.calls[-1].arguments), str):
+            *calls, last = message.calls
+            text, other = (turn(*calls, self._dialect.continued(last, mark)) for mark in _SEQUELS)
+            return _unmarked(text[: shared_length(text, other)], content, reasoning)
+        text = turn(*message.calls)
         tags, marks = list(self._tag.finditer(text)), list(_TEXT_MARK.finditer(text))
         if is_cut_off and marks and not message.calls:
             text = text[: marks[-1].end()] + content[len(content.rstrip()) :]
@@ -88,8 +100,7 @@ class ResponseWriter:
             text = text[: tags[-1].start() if is_cut_off else tags[-1].end()]
         elif not is_cut_off:
             text += self._ends["call" if message.calls else "assistant"]
-        texts = {SAID: content.strip(), THOUGHT: reasoning.strip()}
-        return _TEXT_MARK.sub(lambda mark: texts[mark[0]], text)
+        return _unmarked(text, content, reasoning)
 
     def _marked_turn(
         self,
@@ -192,3 +203,8 @@ def _turn(rendered: str) -> str:
 def _marked(text: str, mark: str) -> str:
     """The white space around it stays, for the template to keep or to trim."""
     return text.replace(text.strip(), mark, 1) if text.strip() else text
+
+
+def _unmarked(text: str, content: str, reasoning: str) -> str:
+    texts = {SAID: content.strip(), THOUGHT: reasoning.strip()}
+    return _TEXT_MARK.sub(lambda mark: texts[mark[0]], text)

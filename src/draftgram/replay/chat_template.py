@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from draftgram.corpus.readers.exchange import CONTINUES
 from draftgram.corpus.readers.fields import as_json
 from draftgram.corpus.readers.messages import Message
 from draftgram.kernels.errors import InputError
 from draftgram.replay.chat_prompts import chat_prompts
 from draftgram.replay.chat_response import THINKING, ResponseWriter
 from draftgram.replay.dialect import QUESTION, Dialect, Refused
+from draftgram.replay.shared_prompts import shared_length
 
 Tools = list[dict[str, Any]]
 _SAFE_OPTIONS = (*THINKING, "reasoning_effort")
+# A prefill ends where its turn differs from one that goes on with this.
+_NO_TEXT = "\uffff"
 _EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -26,6 +31,8 @@ class Turn(NamedTuple):
     options: dict[str, Any]
     is_cut_off: bool
     prediction: str
+    is_prefilled: bool = False
+    """Whether it goes on with the message before it."""
 
 
 class Rendered(NamedTuple):
@@ -68,21 +75,31 @@ class ChatTemplate:
             unlisted.add("the chat template has no form for these tools")
         added = len(messages) - turns[-1].place - 1
         entries, starts = dialect.entries(messages)
-        ends, causes = zip(*(starts[turn.place + added] for turn in turns), strict=True)
+        places = (turn.place - turn.is_prefilled + added for turn in turns)
+        ends, causes = zip(*(starts[place] for place in places), strict=True)
         render = partial(dialect.apply, add_generation_prompt=True, **options)
         prompts = chat_prompts(entries, ends, render)
         for turn, end, earlier, prompt in zip(turns, ends, causes, prompts, strict=True):
             if isinstance(prompt, Refused):
                 yield prompt
                 continue
-            message, found = chat[turn.place], unlisted | earlier
-            after_result = entries[end - 1]["role"] == "tool"
+            found = unlisted | earlier
+            write = partial(
+                writer.write,
+                prompt=prompt,
+                follows_result=entries[end - 1]["role"] == "tool",
+                is_cut_off=turn.is_cut_off,
+                options=options,
+                causes=found,
+            )
+            if turn.is_prefilled and not turn.options.get(CONTINUES):
+                found.add("an answer that ends a request is taken for a prefill")
             try:
-                text = writer.write(message, prompt, after_result, turn.is_cut_off, options, found)
+                given, text = _written(chat, turn, write)
             except Refused as error:
                 yield error
             else:
-                yield Rendered(prompt, text, found)
+                yield Rendered(prompt + given, text, found)
 
     def _accepted(self, tools: Tools) -> Tools:
         """Empty if the template does not list them. Some need what the API leaves optional."""
@@ -92,6 +109,16 @@ class ChatTemplate:
             if listing and listing != self._dialect(False).probe([QUESTION]):
                 return form
         return []
+
+
+def _written(chat: list[Message], turn: Turn, write: Callable[[Message], str]) -> tuple[str, str]:
+    """The part of the turn that its request gave, and the part that the model wrote."""
+    message, prefill = chat[turn.place], chat[turn.place - 1]
+    if not turn.is_prefilled:
+        return "", write(message)
+    text = write(replace(prefill, parts=prefill.parts + message.parts, calls=message.calls))
+    given = shared_length(text, write(replace(prefill, parts=[*prefill.parts, _NO_TEXT])))
+    return text[:given], text[given:]
 
 
 def _options(turn: Turn) -> dict[str, Any]:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import product
 from typing import Any
+
+from pydantic_core import from_json
 
 from draftgram.corpus.readers.fields import as_json, unpacked
 from draftgram.corpus.readers.messages import Message, ToolCall
@@ -142,6 +145,18 @@ class Dialect:
             groups = [[call] for call in calls]
         first = {**self._calling(groups[0], content), **_reasoning(reasoning)}
         return [first, *map(self._calling, groups[1:])]
+
+    def continued(self, call: ToolCall, mark: str) -> ToolCall:
+        """A call that was cut off, as it might have gone on. Two marks differ right at the cut."""
+        if not self._takes_text_arguments:
+            # It was cut within a string, which may be a key, or else between two values.
+            for ending in (f'{mark}"', ""):
+                with suppress(ValueError):
+                    value = from_json((call.arguments or "{") + ending, allow_partial=True)
+                    if isinstance(value, dict):
+                        more = {} if mark in as_json(value) else {mark: ""}
+                        return call._replace(arguments=as_json(value | more))
+        return call._replace(arguments=call.arguments + mark)
 
     def _acceptable(self, call: ToolCall, causes: set[str]) -> ToolCall:
         if self._takes_text_arguments or isinstance(unpacked(call.arguments or "{}"), dict):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from draftgram.corpus.readers.exchange import Exchange
+from draftgram.corpus.readers.exchange import CONTINUES, Exchange
 from draftgram.corpus.readers.fields import BadRecord
 from draftgram.corpus.readers.messages import Message
 from draftgram.corpus.readers.trace_format import Trace
@@ -133,10 +133,11 @@ class Encoder:
             assert exchange.messages is not None
             known = len(chat)
             chat += exchange.messages[known:]
-            is_cut_off = False
+            is_cut_off = is_prefilled = False
             if exchange.responses:
                 message, _, ending, _ = exchange.responses[0]
                 assert message is not None
+                is_prefilled = _is_prefilled(chat, message, exchange)
                 chat.append(message)
                 known, is_cut_off = len(chat) - 1, ending == "cut off"
             # Each request of a log brings its own copy of the tools.
@@ -147,7 +148,7 @@ class Encoder:
                     continue
                 if chat[place].texts():
                     prediction = exchange.prediction if place == len(chat) - 1 else ""
-                    turns.append(Turn(place, *setting, is_cut_off, prediction))
+                    turns.append(Turn(place, *setting, is_cut_off, prediction, is_prefilled))
                 else:
                     self._skip("no response")
         return chat, turns
@@ -166,3 +167,10 @@ class Encoder:
         ids = self.encode(new)
         same = shared_length(tokens, np.array(ids, np.int32))
         return same, ids[same:]
+
+
+def _is_prefilled(chat: list[Message], response: Message, exchange: Exchange) -> bool:
+    """A response that reasons, or follows a call, has had a turn of its own."""
+    if len(chat) < 2 or chat[-1].role != "assistant" or chat[-1].calls or response.reasoning:
+        return False
+    return exchange.template_options.get(CONTINUES) is not False

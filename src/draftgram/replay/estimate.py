@@ -147,7 +147,7 @@ class Estimator:
             **best(np.asarray),
             "warm": best(warm_part),
             "prompt_lookup": {"speed_up": lookup.speed_up, "drafts": lookup.load.width - 1},
-            "sampled": not self._sample.is_whole(concurrency),
+            "sampled": not all(map(self._sample.is_whole, (concurrency, _LOOKUP_BATCH))),
         }
 
     def _our_speed(self, concurrency: int, played: Steps, width: int) -> _Speed:
