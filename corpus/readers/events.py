@@ -31,7 +31,7 @@ _DECODER = json.JSONDecoder()
 _NO_SPACE = re.compile(r"\S")
 _FIELD = r"(?:data|event|id|retry|):"
 _STARTS_WITH_FIELD = re.compile(rf"[\s\ufeff]*{_FIELD}")
-_WIRE_START = re.compile(rf"[\s\ufeff]*(?:[{{[]|{_FIELD}|b?['\"]|\w+\(id=)")
+_WIRE_START = re.compile(rf"[\s\ufeff]*(?:[{{[]|{_FIELD}|b?['\"]|\w+\(id=|\w:)")
 _KEEP_ALIVE = re.compile(r"\bping\b|keep.?alive|processing|waiting", re.IGNORECASE)
 _OTHER_LINE = re.compile(rf"^(?!{_FIELD})\S", re.MULTILINE)
 # HTTP's own lines, and the end of an event whose start is lost.
@@ -43,6 +43,8 @@ _MANGLED_STARTS = [
         # Python's print of an SDK's object, and a stream that was quoted once more.
         r"(ChatCompletion|ModelResponse)\w*\(id=['\"]|\w+\(id=['\"](cmpl-|resp_|msg_)",
         r"b?['\"](data: ?\{|event: )",
+        # Values behind a code for their kind, one to a line, as the Vercel AI SDK streams them.
+        r'(?:[\da-k]:["{[][^\n]*[]}"]\n){2}',
         # A body or a message that was cut, or printed as a dict.
         r"\[?\s*\{.{0,300}?\Wobject\W: ?\W(chat\.completion|text_completion|response)",
         r"\[?\s*\{((?!role\W:).){0,300}role\W: ?\W(assistant|model)\W,\s*\W(parts|content)\W",
@@ -89,7 +91,7 @@ def events_in(value: str | list[Any]) -> list[Any]:
         return (text and events_in(text)) or [_unwrapped(unpacked(item)) for item in value]
     if starts_like_events(value):
         return [*server_sent([value := value.lstrip()]), *_OTHER_LINE.findall(value)]
-    if not value.lstrip().startswith(("{", "[")):
+    if not (value := value.lstrip("\ufeff")).lstrip().startswith(("{", "[")):
         return []
     events: list[Any] = []
     rest = 0

@@ -17,6 +17,7 @@ from draftgram.corpus.readers.events import (
 )
 from draftgram.corpus.readers.fields import (
     BadRecord,
+    as_list,
     as_object,
     describe,
     first,
@@ -233,11 +234,13 @@ def _read_usual_names(value: Object, ending: Ending) -> list[Response]:
 
 
 def _read_choices(body: Object, ending: Ending) -> list[Response]:
-    choices = objects(first(body, ("choices", "outputs")))
+    choices = as_list(first(body, ("choices", "outputs")))
     for choice in choices:
+        if not isinstance(choice, dict) or "type" in choice:
+            return _read_usual_names(body, ending)
         if "delta" in choice and "message" not in choice:
             return _streamed_responses([body], ending)
-    if not choices or "type" in choices[0]:
+    if not choices:
         return _read_usual_names(body, ending)
     return [r for choice in choices if choice for r in _object_responses(choice, ending)]
 

@@ -57,6 +57,7 @@ def test_an_engines_output_gives_prompts_and_responses(path, tokenizer):
         ({"messages": [{"role": "assistant", "reasoning": "r", "content": "a"}]}, "ra"),
         ({"prompt": ASKED, "completion": [{"role": "assistant", "content": "a"}]}, "qa"),
         ({"text": "q", "response": "a"}, "qa"),
+        ({"prompt": "q", "choices": [{"text": "a"}, "b"]}, "qab"),
         ({"prompt": "q", "text": "a"}, "qa"),
         ({"question": "q", "answer": "a"}, "qa"),
         ({"text": "a", "meta_info": {}}, "a"),

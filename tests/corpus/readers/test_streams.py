@@ -251,7 +251,7 @@ def test_bare_pieces_are_a_stream_and_whole_answers_are_not(tmp_path, answer):
     "text",
     [
         '{"a": 1}\n{"a": 2}',
-        '{"a": 1}{"a": 2}{"a',
+        '\ufeff{"a": 1}{"a": 2}{"a',
         'data: {"a": 1}\ndata: {"a": 2}\nare two events.',
         jsonl({"response": "a", "done": False}, {"response": "b", "done": True}),
         json.dumps({"stopReason": "done", "output": "a"}),
@@ -290,8 +290,9 @@ def test_sglang_streams_the_whole_text_or_its_pieces(answer, texts):
         "HTTP/1.1 200 OK\nServer: x\n\n" + sent(STREAMS["Anthropic"]),
         str({"role": "assistant", "content": "a"}),
         "ChatCompletion(id='c', choices=[])",
+        'f:{"messageId": "1"}\n0:"a"\n0:"b"',
     ],
-    ids=["cut body", "cut messages", "quoted", "no start", "headers", "dict", "object"],
+    ids=["cut body", "cut messages", "quoted", "no start", "headers", "dict", "object", "codes"],
 )
 def test_what_is_left_of_a_response_is_no_text(answer, text):
     with pytest.warns(UserWarning, match=r"cut, or is no JSON \(1\)"):
