@@ -110,7 +110,7 @@ class _Scanner:
 
     def _short_elements(self) -> Iterator[Any]:
         """The quick way through an array: for elements that lie in the window, and not last."""
-        while len(self._text) - self._at > _WINDOW_CHARS // 4:
+        while len(self._text) - self._at > _WINDOW_CHARS // 2 or self._peek():
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except (ValueError, RecursionError):
@@ -171,7 +171,7 @@ class _Scanner:
                 except ValueError:
                     self._fail("a number has too many digits")
                 self._move_to(run.end())
-            values += self._short_elements()
+            values += paced(self._short_elements())
             values.append(self._value())
         return values
 
@@ -204,7 +204,9 @@ class _Scanner:
             self._move_to(space.end())
 
     def _move_to(self, end: int) -> None:
-        self._line += self._text.count("\n", self._at, end)
+        # Finding is several times faster than counting, and most arrays are one line.
+        if (start := self._text.find("\n", self._at, end)) >= 0:
+            self._line += self._text.count("\n", start, end)
         self._record_chars += end - self._at
         self._at = end
         # The decoder's errors count the lines from the window's start.
