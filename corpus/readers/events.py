@@ -25,7 +25,7 @@ DONE = "[DONE]"
 
 _LAST_FIELDS = (*REASON_FIELDS, "completionReason", "stop_type", "is_finished", "generated_text")
 _TYPE_FIELDS = ("type", "event", "event_type", "object")
-_PIECE_TYPE = re.compile(r"[-_.](delta|chunk)$|^stream[-_.](start|end)$")
+_PIECE_TYPE = re.compile(r"[-_.]delta$|[-.]chunk$|^stream[-_.](start|end)$")
 _FEWEST_WORDS, _PIECE_CHARS = 3, 16
 _DECODER = json.JSONDecoder()
 _NO_SPACE = re.compile(r"\S")

@@ -196,7 +196,7 @@ def test_a_stream_of_an_unknown_kind_is_never_text(answer):
         ": yes\n\n",
         "id: 4\ndata: 7",
         'data: {"a": 1}\nis one event.',
-        json.dumps([{"word": word, "type": "chunk"} for word in ("up", "the", "hill", "we")]),
+        json.dumps([{"word": word, "type": "text_chunk"} for word in ("up", "the", "hill", "we")]),
         "data: hello\n\n",
         "id: processing\n\n",
         'data: [1, 2]\ndata: {"a": 1}',
@@ -233,6 +233,14 @@ def test_an_unknown_stream_is_counted_and_the_flag_that_is_named_reads_it(tmp_pa
     with pytest.warns(UserWarning, match=r"no known kind.*NAME\.\+\.KEY.*'text'.*\(1\)"):
         assert read_texts(path) == ["Tide?"]
     assert read_texts(path, response_field="response.+.text") == ["Tide?", "".join(WORDS)]
+
+
+def test_a_replay_counts_what_is_or_may_be_an_unknown_stream(tmp_path, tokenizer):
+    responses = jsonl(*UNKNOWN["words"]), jsonl({"a": 1}, {"a": 2})
+    records = ({"messages": ASKED, "response": response} for response in responses)
+    log = Log(write(tmp_path / "a.jsonl", jsonl(*records)), tokenizer)
+    with pytest.warns(UserWarning, match=r"may be .* read as text \(1\)"):
+        assert len(list(log)) == log.skipped.total() == 1
 
 
 def test_bare_pieces_are_a_stream_and_whole_answers_are_not(tmp_path, answer):
