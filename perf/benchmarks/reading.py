@@ -88,7 +88,9 @@ def compare(sides: Sides, path: Path, rounds: int) -> dict[str, float]:
     taken = take_turns(sides, str(path), rounds)
     row = {f"{name}_ms": round(1e3 * statistics.median(s), 1) for name, s in taken.items()}
     if "before" in sides:
-        row["ratio"] = round(row["now_ms"] / row["before_ms"], 2)
+        # The two runs of a round meet the same load.
+        ratios = (now / before for now, before in zip(taken["now"], taken["before"], strict=True))
+        row["ratio"] = round(statistics.median(ratios), 2)
     return {"megabytes": round(path.stat().st_size / 1e6, 1), **row}
 
 
