@@ -7,13 +7,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from draftgram.corpus.readers.fields import as_object, first
-from draftgram.corpus.readers.messages import Message, read_messages, read_tools
+from draftgram.corpus.readers.messages import Doubt, Message, read_messages, read_tools
 from draftgram.corpus.readers.responses import Response
 
+CONTINUES = "continue_final_message"
+"""The option by which a request says whether its last message is a prefill."""
 _MAX_NAMES = 20
+_TOOL_FIELDS = ("tools", "functions")
+_GROUPS = frozenset(("model_parameters", "sampling_params", "toolConfig", "config"))
+_OPTIONS = frozenset(
+    (
+        *("chat_template_kwargs", "prediction", "response_format", "text", "structured_outputs"),
+        *("guided_json", "json_schema", "schema", CONTINUES),
+    )
+)
 
 
-@dataclass
+@dataclass(slots=True)
 class Exchange:
     """A request and what it got. Either may be missing from the record."""
 
@@ -43,8 +53,9 @@ class Exchange:
     @property
     def is_empty(self) -> bool:
         """Whether the record held only what is unknown."""
-        has_outcome = self.responses is not None or self.failure or self.batch_id
-        return bool(self.unknown) and not (self.has_prompt or self.tools or has_outcome)
+        if not self.unknown or self.responses is not None:
+            return False
+        return not (self.has_prompt or self.tools or self.failure or self.batch_id)
 
 
 class LeftOut(Counter[str]):
@@ -57,21 +68,42 @@ class LeftOut(Counter[str]):
         for response in exchange.responses or ():
             names += response.message.unknown if response.message else ()
         for name in names:
-            self[name if name in self or len(self) < _MAX_NAMES else "others"] += 1
+            is_listed = name in self or len(self) < _MAX_NAMES or isinstance(name, Doubt)
+            self[name if is_listed else "others"] += 1
 
-    def note(self) -> str:
-        names = ", ".join(f"{name} ({count:,})" for name, count in self.most_common())
-        return names and (
-            f"left out what is unknown or missing: {names}. If it holds text, name that with "
-            "--field, --prompt-field or --response-field"
-        )
+    def notes(self) -> list[str]:
+        def listed(doubts: bool) -> str:
+            counts = (pair for pair in self.most_common() if isinstance(pair[0], Doubt) == doubts)
+            return ", ".join(f"{name} ({count:,})" for name, count in counts)
+
+        notes = []
+        if names := listed(doubts=False):
+            notes.append(
+                f"left out what is unknown or missing: {names}. If it holds text, name that with "
+                "--field, --prompt-field or --response-field"
+            )
+        if names := listed(doubts=True):
+            notes.append(
+                f"some responses may be an unknown API's stream or body: {names}. If so, name "
+                "their text with --response-field, where NAME.+.KEY joins a stream's pieces"
+            )
+        return notes
 
 
-def read_options(exchange: Exchange, request: dict[str, Any]) -> None:
-    request = {**as_object(request.get("sampling_params")), **request}
-    config = as_object(request.get("toolConfig") or request.get("config"))
-    exchange.tools = read_tools(first(request, ("tools", "functions")) or config.get("tools"))
+def read_options(exchange: Exchange, record: dict[str, Any], request: dict[str, Any]) -> None:
+    request = request if request is record else record | request
+    if not _GROUPS.isdisjoint(request):
+        request = as_object(request.get("model_parameters")) | request
+        request = as_object(request.get("sampling_params")) | request
+        config = as_object(request.get("toolConfig") or request.get("config"))
+        request["tools"] = first(request, _TOOL_FIELDS) or config.get("tools")
+    if tools := first(request, _TOOL_FIELDS):
+        exchange.tools = read_tools(tools)
+    if _OPTIONS.isdisjoint(request):
+        return
     exchange.template_options = as_object(request.get("chat_template_kwargs"))
+    if CONTINUES in request:
+        exchange.template_options = {**exchange.template_options, CONTINUES: request[CONTINUES]}
     if predicted := as_object(request.get("prediction")).get("content"):
         (message,) = read_messages([{"role": "assistant", "content": predicted}])
         exchange.prediction = message.content

@@ -162,12 +162,13 @@ def test_long_records_read_as_python_reads_them(indent):
             "text": text,
             "ids": list(range(10**6, 10**6 + 40_000)),
             "more": {text: [{}, [], -1.5e-9]},
+            "chat": [{"said": text[:size] + "\\"} for size in range(500)],
         },
         *({"text": text[:size]} for size in rng.choices(range(20_000), k=60)),
     ]
     stream = io.BufferedReader(io.BytesIO(json.dumps(records, indent=indent).encode()))
     values = json_values.json_values("", text_lines("", stream, None))
-    assert [value.value for value in values] == records
+    assert [value for _, value, _ in values] == records
 
 
 @pytest.mark.parametrize("name", ["a.json", "no-suffix"])
@@ -211,7 +212,8 @@ CHAT = [{"role": "user", "content": "u"}, {"role": "assistant", "content": "a"}]
         ({"messages": CHAT, "params": {"prompt": "v2"}}, ["v2", "u", "a"]),
         ({"messages": CHAT, "request": {"messages": CHAT}}, ["u", "a"]),
         ({"content": ["one", "two"], "question": "Q"}, ["Q", "one", "two"]),
-        ({"tokens": [65, 66], "question": "Q", "answer": "A"}, ["Q", "A", "AB"]),
+        ({"tokens": [65, 66], "question": "Q", "answer": "A"}, ["Q", "AB"]),
+        ({"tokens": list(b"<q>a"), "prompt": "q", "response": "a"}, ["<q>a"]),
         ({"messages": ["m", "n"], "question": "Q", "answer": "A"}, ["Q", "A", "m", "n"]),
         ({"text": 3, "content": ["x"], "question": "Q"}, ["Q", "x"]),
         ({"messages": CHAT, "params": {"prompt": "u"}}, ["u", "a"]),
