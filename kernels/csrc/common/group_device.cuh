@@ -205,14 +205,21 @@ struct BlockOf {
     dg::name(dg::BlockOf<threads>{exchange}, args, shared);            \
   }
 
-// The same, for a `Shared` beyond the 48 KB that a kernel may declare. The launcher reads `bytes`.
-// Two blocks fit a multiprocessor, whatever their size.
+// How many blocks of about 100 KB fit a multiprocessor. They must share its registers too.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+#define DG_LARGE_BLOCKS 2
+#else
+#define DG_LARGE_BLOCKS 1
+#endif
+
+// As DG_KERNEL, for a `Shared` beyond the 48 KB that a kernel may declare. The launcher reads
+// `bytes`.
 #if defined(DG_EMULATOR)
 #define DG_LARGE_KERNEL(name, Args, Shared, threads, bytes) DG_KERNEL(name, Args, Shared, threads)
 #else
 #define DG_LARGE_KERNEL(name, Args, Shared, threads, bytes)                                  \
   static_assert(sizeof(dg::Shared) <= (bytes), "the launch gives too little shared memory"); \
-  extern "C" __global__ void __launch_bounds__(threads, 2)                                   \
+  extern "C" __global__ void __launch_bounds__(threads, DG_LARGE_BLOCKS)                     \
       name(const __grid_constant__ dg::Args args) {                                          \
     extern __shared__ __align__(32) int4 memory[];                                           \
     __shared__ dg::Exchange exchange;                                                        \

@@ -24,8 +24,6 @@ struct ProposeArgs {
 struct ProposeShared {
   static constexpr bool kSpreadOverThreads = true;
   Rounds rounds;
-  int64_t slot;
-  Status status;
   int8_t node_of_task[kMaxTasks];
 };
 
@@ -36,10 +34,11 @@ DG_FN int32_t last_token(const DrafterState& state, int64_t slot) {
       .contexts[slot * state.context_stride + clamp(request.length, 1, state.max_context) - 1];
 }
 
-// The lesson that this row writes, or null. A barrier.
+// Gives the rounds a lesson to write, if it is this row's turn. Begins with a barrier.
 template <class Block>
-DG_FN Lesson* claim_lesson(const Block& block, const ProposeArgs& args, int64_t slot,
-                           int64_t tick) {
+DG_FN void claim_lesson(const Block& block, const ProposeArgs& args, int64_t slot, int length,
+                        Rounds& rounds) {
+  const int64_t tick = *args.state.clock >> kTickBits;
   const auto turn = [&](int64_t of) {
     return scramble(static_cast<uint32_t>(of + tick * kMaxRequests));
   };
@@ -47,11 +46,15 @@ DG_FN Lesson* claim_lesson(const Block& block, const ProposeArgs& args, int64_t 
     const int64_t other = at(args.slots, row);
     return other >= 0 && other % kLessons == slot % kLessons && turn(other) > turn(slot);
   });
-  if (yields) return nullptr;
-  Lesson& lesson = args.lessons.lessons[slot % kLessons];
-  const bool is_waiting =
-      lesson.size && lesson.slot != slot && tick - lesson.tick < kLessonPatience;
-  return is_waiting ? nullptr : &lesson;
+  block.once([&] {
+    rounds.lesson = nullptr;
+    if (yields) return;
+    Lesson& lesson = args.lessons.lessons[slot % kLessons];
+    if (lesson.size && lesson.slot != slot && tick - lesson.tick < kLessonPatience) return;
+    lesson.slot = static_cast<int32_t>(slot), lesson.tick = tick;
+    lesson.serial = args.state.requests[slot].serial, lesson.length = length;
+    rounds.lesson = &lesson, rounds.examples = args.lessons.examples + slot % kLessons * kMaxTasks;
+  });
 }
 
 // Writes a row of the output, and keeps the tree for the commit.
@@ -94,21 +97,11 @@ DG_FN void propose(const Block& block, const ProposeArgs& args, ProposeShared& s
   const DraftSlot& request = state.requests[slot];
   const Text context = {state.contexts + slot * state.context_stride,
                         clamp(request.length, 1, state.max_context)};
-  const int64_t tick = *state.clock >> kTickBits;
-  Lesson* claimed = claim_lesson(block, args, slot, tick);
-  const bool sound =
-      shared.rounds.sources.prepare(block, state, slot, context, args.hints, args.merged);
-  // What outlasts the rounds waits in shared memory, since they need every register.
-  block.once([&] {
-    shared.slot = slot, shared.status = sound ? kRunning : kBadTree;
-    shared.rounds.lesson = claimed;
-    shared.rounds.examples = args.lessons.examples + slot % kLessons * kMaxTasks;
-    if (!claimed) return;
-    claimed->slot = static_cast<int32_t>(slot), claimed->tick = tick;
-    claimed->serial = request.serial, claimed->length = context.length;
-  });
+  claim_lesson(block, args, slot, context.length, shared.rounds);
+  block.once([&] { shared.rounds.slot = slot, shared.rounds.root = root; });
+  shared.rounds.sources.prepare(block, state, slot, context, args.hints, args.merged);
   Growth<Block> growth = {block, state, args.hints, shared.rounds, limit, args.chain != 0};
-  growth.run(root, slot);
+  growth.run();
 
   const Node* tree = growth.tree();
   block.for_each(growth.size, [&](int node) {
@@ -120,7 +113,8 @@ DG_FN void propose(const Block& block, const ProposeArgs& args, ProposeShared& s
     return Draft::pack(draft.prob(), shared.node_of_task[draft.parent()], draft.token(),
                        draft.origin());
   };
-  write_tree(block, args, shared.slot, growth.size, shared.status, draft_at);
+  const Status outcome = shared.rounds.sources.merged.is_sound ? kRunning : kBadTree;
+  write_tree(block, args, shared.rounds.slot, growth.size, outcome, draft_at);
   Lesson* lesson = shared.rounds.lesson;
   if (!lesson) return;
   block.for_each(growth.size, [&](int node) {

@@ -24,9 +24,9 @@ struct RequestSources {
 
   DG_FN const int32_t* tail() const { return last_tokens + 1; }
 
-  // Returns whether the row of `trees` is sound. Begins and ends with a barrier.
+  // Ends with a barrier.
   template <class Block>
-  DG_FN bool prepare(const Block& block, const DrafterState& state, int64_t slot, Text text,
+  DG_FN void prepare(const Block& block, const DrafterState& state, int64_t slot, Text text,
                      const Hints& all_hints, const MergedTrees& trees) {
     DraftSlot& request = state.requests[slot];
     block.once([&] {
@@ -42,8 +42,7 @@ struct RequestSources {
     block.for_each(kTail + 1,
                    [&](int i) { last_tokens[i] = text.before(text.length, kTail + 1 - i); });
     context.load(block, text, request.prompt_length);
-    const bool sound =
-        merged.load(block, state, trees, block.index(), text.tokens[text.length - 1]);
+    merged.load(block, state, trees, block.index(), text.tokens[text.length - 1]);
 
     corpora.load(block, state, slot);
     context.search(block, tail());
@@ -63,7 +62,6 @@ struct RequestSources {
 
     corpora.settle(block, state.corpora);
     block.sync();
-    return sound;
   }
 };
 

@@ -42,6 +42,9 @@ struct Rounds {
   static constexpr int kContenders = kMaxNodes + kTasksARound * kCandidates;
 
   RequestSources sources;
+  // These wait here, since the kernel has no registers to spare.
+  int64_t slot;
+  int32_t root;
   Lesson* lesson;  // Or null.
   Example* examples;
   Scorer scorers[kTasksARound];

@@ -37,9 +37,9 @@ struct Growth {
   DG_FN int first_task() const { return round * kTasksARound; }
 
   // After `sources.prepare`. Ends with a barrier.
-  DG_FN void run(int32_t root, int64_t slot) {
+  DG_FN void run() {
     block.for_each(Rounds::kBins, [&](int bin) { shared.bins[bin] = 0; });
-    block.for_each_warp(1, [&](const Warp& warp, int) { plant(warp, root, slot); });
+    block.for_each_warp(1, [&](const Warp& warp, int) { plant(warp); });
     for (; round < rounds_for(limit); ++round) {
       block.for_each_warp(1, [&](const Warp& warp, int) { plan(warp); });
       block.sync();
@@ -125,12 +125,14 @@ struct Growth {
     }
   }
 
-  DG_FN void plant(const Warp& warp, int32_t root, int64_t slot) const {
+  DG_FN void plant(const Warp& warp) const {
+    const int32_t root = shared.root;
     const RequestSources& sources = shared.sources;
     const Text context = sources.context.text;
     const int hint_node =
-        sources.hints.size ? sources.hints.reach(warp, state, hints, hints.lengths[slot], context)
-                           : -1;
+        sources.hints.size
+            ? sources.hints.reach(warp, state, hints, hints.lengths[shared.slot], context)
+            : -1;
     warp.once([&] {
       uint32_t best = sources.context.root_lead;
       for (int kind = 0; kind < kFollowedTexts; ++kind) {

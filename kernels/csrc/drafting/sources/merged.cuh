@@ -26,12 +26,13 @@ struct MergedSource {
   uint8_t ranks[kMaxNodes];  // Among its siblings, or kRepeated.
   int32_t size;
   int32_t trust;
+  bool is_sound;
 
   static constexpr uint8_t kRepeated = 255;
 
-  // Copies the row, and returns whether it is sound. If not, it is left out. A barrier.
+  // Copies the row, or leaves it out if it is not sound. A barrier.
   template <class Block>
-  DG_FN bool load(const Block& block, const DrafterState& state, const MergedTrees& trees, int row,
+  DG_FN void load(const Block& block, const DrafterState& state, const MergedTrees& trees, int row,
                   int32_t root) {
     const int64_t given = trees.tokens.data ? at(trees.sizes, row) : 0;
     const bool fits = given >= 0 && given <= trees.width;
@@ -50,10 +51,9 @@ struct MergedSource {
     });
     block.once([&] {
       const float rate = state.tuning->merged_trust;
-      size = faulty ? 0 : count;
+      size = faulty ? 0 : count, is_sound = fits && !faulty;
       trust = (rate > 0.08f) + (rate > 0.25f) + (rate > 0.5f);
     });
-    return fits && !faulty;
   }
 
   // After a barrier. Siblings rank by probability, and then by their order.
