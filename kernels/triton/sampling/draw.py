@@ -27,6 +27,7 @@ from draftgram.kernels.triton.sampling.race import (
     winner_of,
 )
 from draftgram.kernels.triton.sampling.tiles import (
+    BLOCK,
     INFINITE_KEY,
     LOWEST_KEY,
     blocks_of,
@@ -50,6 +51,18 @@ class Race(NamedTuple):
 
 
 @triton.jit
+def _assume_full_blocks(row, summary):
+    """Gives every block the largest mass that there is."""
+    tl.debug_barrier()  # Top-k's candidates were here.
+    first = runtime_int(0)
+    while first < blocks_of(row):
+        blocks = first + tl.arange(0, LANES)
+        tl.store(summary.masses + blocks, 1.0 * BLOCK, blocks < blocks_of(row))
+        first += LANES
+    tl.debug_barrier()
+
+
+@triton.jit
 def _block_scores(row, summary, first, race):
     """The least and the most that LANES blocks can score in the race."""
     reaching, least, most = load_bounds(row, summary, first, race.top, race.floor, race.scale)
@@ -59,7 +72,7 @@ def _block_scores(row, summary, first, race):
 
 @triton.jit
 def _choose_contenders(row, summary, race):
-    """The blocks that could win. Only their masses need to follow a floor that has risen."""
+    """The blocks that could win. Only their masses need to be exact."""
     sure = tl.zeros([LANES], tl.float32)
     first = runtime_int(0)
     while first < blocks_of(row):
@@ -97,24 +110,27 @@ def _run_race(row, summary, race):
 def draw_from_row(row, summary, draw):
     top, scale = draw.top, draw.scale
     floor = runtime_int(LOWEST_KEY)
+    loose = runtime_bool(False)  # Whether the masses are only upper bounds for those at the floor.
     if draw.top_k != 0:
         floor = top_k_floor(row, summary, top, draw.top_k)
+        _assume_full_blocks(row, summary)
+        loose = runtime_bool(True)
     tl.store(row.job + TOP_K_FLOOR, floor)
 
     budget = draw.top_p
     refused = runtime_int(-INFINITE_KEY)
-    raised = runtime_bool(False)
     choice, attempt = runtime_int(NO_TOKEN), runtime_int(0)
     while (choice < 0) & (attempt < MAX_DRAWS):
         race = Race(stream_of(draw, attempt), top, floor, scale)
-        # One call serves both reasons to weigh blocks again, since each call is a copy of the code.
-        if raised | ((attempt == 0) & (draw.top_k != 0)):
-            if raised:
-                chosen = _choose_contenders(row, summary, race)
-            else:
+        needs_total = (attempt == 0) & (draw.top_p < 1)
+        if loose:
+            if needs_total:
                 chosen = choose_reaching(row, summary, floor)
+            else:
+                chosen = _choose_contenders(row, summary, race)
             narrow(row, summary, chosen, floor, scale)
-        if (attempt == 0) & (draw.top_p < 1):
+            loose = not needs_total
+        if needs_total:
             total = total_weight(row, summary, top, floor, scale)
             store_float(row.job + TOP_K_TOTAL, total)
             budget = draw.top_p * total
@@ -124,7 +140,7 @@ def draw_from_row(row, summary, draw):
         if kept & (key < top) & (draw.top_p < 1):
             kept = weighs_less(row, summary, top, key + 1, scale, budget)
         floor = floor_after(draw, floor, key)
-        raised |= floor != race.floor
+        loose |= floor != race.floor
         refused = tl.maximum(refused, key)
         choice = tl.where(kept, token, choice)
         attempt += 1

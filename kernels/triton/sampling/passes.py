@@ -24,8 +24,10 @@ from draftgram.kernels.triton.sampling.tiles import (
     NO_RANK,
     blocks_of,
     fixed_weights,
+    id_of,
     key_of,
     load_tile,
+    load_tokens,
     mass_of,
     rank_of,
     value_of,
@@ -76,6 +78,31 @@ def lane_leaders(row, summary):
         leaders = tl.maximum(leaders, tl.max(rank_of(keys, blocks * BLOCK), 0))
         first += 4 * LANES
     return leaders
+
+
+@triton.jit
+def next_best(row, leaders, last, RUN: tl.constexpr):
+    """The best rank below `last`, and the leaders without it.
+
+    The lanes take turns to own RUN ids. All threads read those of the lane with the best leader.
+    """
+    lanes = tl.arange(0, LANES)
+    lane = id_of(tl.max(leaders)) // RUN % LANES
+    places = tl.arange(0, 2)[:, None] * LANES + lanes[None, :]
+    best = tl.full([LANES], NO_RANK, tl.int64)
+    second = best
+    first = runtime_int(0)
+    while first < row.token_count:
+        ids = first + (places // RUN * LANES + lane) * RUN + places % RUN
+        ranks = rank_of(key_of(load_tokens(row, ids)), ids)
+        ranks = tl.where(ranks < last, ranks, NO_RANK)
+        upper, lower = tl.max(ranks, 0), tl.min(ranks, 0)
+        second = tl.maximum(tl.maximum(second, lower), tl.minimum(best, upper))
+        best = tl.maximum(best, upper)
+        first += places.numel * LANES
+    rank = tl.max(best)
+    following = tl.max(tl.where(best == rank, second, best))
+    return rank, tl.where(lanes == lane, following, leaders)
 
 
 @triton.jit
@@ -170,7 +197,9 @@ def by_lane(tile):
 @triton.jit
 def count_by_lane(flags):
     """Counts in floats, which a comparison gives directly and another pipe adds."""
-    return tl.sum(flags.to(tl.float32), 0)
+    # Short sums keep older compilers from packing the flags into bits, at twice the instructions.
+    fours = tl.reshape(flags.to(tl.float32), (flags.shape[0] // 4, 4, LANES))
+    return tl.sum(tl.sum(fours, 1), 0)
 
 
 @triton.jit

@@ -54,6 +54,7 @@ SAMPLED_NODES = tl.constexpr(1)
 ALL_NODES = tl.constexpr(2)
 
 _SLOT_TILE = tl.constexpr(256)
+_NODE_TILE = tl.constexpr(16)
 _SLOT_BYTES = tl.constexpr(state.SAMPLE_SLOT.itemsize)
 _MARK_STOP = tl.constexpr(state.MARK_STOP)
 _MISSING = tl.constexpr(state.MISSING)
@@ -127,6 +128,21 @@ def _find_slot(slots, row, max_requests):
 
 
 @triton.jit
+def _repeats_a_sibling(parent, token, size):
+    """Whether an earlier node has the same parent and token."""
+    node = tl.arange(0, NODES)
+    edge = tl.where(parent >= 0, token * NODES + parent, -1)
+    earliest = node
+    first = runtime_int(0)
+    while first < size:
+        others = first + tl.arange(0, _NODE_TILE)
+        equal = tl.gather(edge, others, 0)[:, None] == edge[None, :]
+        earliest = tl.minimum(earliest, tl.min(tl.where(equal, others[:, None], NODES), 0))
+        first += _NODE_TILE
+    return earliest < node
+
+
+@triton.jit
 def _trace_paths(job, parent, token, width):
     """Every node climbs to the root, and notes its way. Returns the depths, and who arrived."""
     node = tl.arange(0, NODES)
@@ -155,17 +171,12 @@ def _claim_masks(mask_rows, slot, served, max_nodes):
 
 
 @triton.jit
-def _first_group_from(words, low, high, age, token):
-    """The first group from `low` to `high` that has at least `token` at `age`, or else `high`."""
-    widest = tl.max(high - low)
-    while widest > 0:
-        middle, searching = (low + high) // 2, low < high
-        start = tl.load(words + 2 * middle, searching, other=0)
-        below = tl.load(words + start + age, searching, other=0) < token
-        low = tl.where(searching & below, middle + 1, low)
-        high = tl.where(below, high, middle)
-        widest //= 2
-    return low
+def _halve(words, low, high, age, token):
+    """A step of the search for the first group that has at least `token` at `age`."""
+    middle, searching = (low + high) // 2, low < high
+    start = tl.load(words + 2 * middle, searching, other=0)
+    below = searching & (tl.load(words + start + age, searching, other=0) < token)
+    return tl.where(below, middle + 1, low), tl.where(below, high, middle)
 
 
 @triton.jit
@@ -178,13 +189,17 @@ def _match_bad_words(job, slot_state, groups, depth, active):
     words = slot_state + SLOT_BAD_WORDS
     found = tl.zeros([NODES], tl.int32)
     low, high = found, tl.where(active, groups, 0)
-    age, matching = runtime_int(0), groups > 0
-    while matching:
+    age, widest = runtime_int(0), groups
+    while widest > 0:
         drafted = tl.load(job + PATH + age, age < depth, other=0).to(tl.int32)
         emitted = tl.load(slot_state + SLOT_RECENT + age - depth, age >= depth, other=0)
         token = drafted | emitted
-        low = _first_group_from(words, low, high, age, token)
-        high = _first_group_from(words, low, high, age, token + 1)
+        # The searches for the two new ends share their waits.
+        low_limit, high_start = high, low
+        while widest > 0:
+            low, low_limit = _halve(words, low, low_limit, age, token)
+            high_start, high = _halve(words, high_start, high, age, token + 1)
+            widest //= 2
         age += 1
         start = tl.load(words + 2 * low, low < high, other=0)
         bans = tl.load(words + 2 * low + 1, low < high, other=0)
@@ -193,7 +208,7 @@ def _match_bad_words(job, slot_state, groups, depth, active):
         tl.store(job + BANS + found, (bans.to(tl.int64) << 32) | end.to(tl.int64), ended)
         found += ended.to(tl.int32)
         low += ended.to(tl.int32)
-        matching = tl.max(high - low) > 0
+        widest = tl.max(high - low)
     return found
 
 
@@ -236,9 +251,7 @@ def plan_jobs(
 
     # 3. The paths. The later of two equal siblings is cut off, so one node at most is reached at
     # each depth.
-    edge = tl.where(parent >= 0, token * NODES + parent, -1)
-    earliest = tl.min(tl.where(edge[:, None] == edge[None, :], node[None, :], NODES), 1)
-    parent = tl.where(earliest < node, -1, parent)
+    parent = tl.where(_repeats_a_sibling(parent, token, size), -1, parent)
     job = job_at(tables.jobs, row * width + node)
     depth, rooted = _trace_paths(job, parent, token, width)
     position = tl.load(slot_state + SLOT_LENGTH) + depth

@@ -17,7 +17,6 @@ from draftgram.kernels.triton.sampling.jobs import (
     CHOICE,
     DEPTH,
     JOB_WORDS,
-    LANE_DEPTH,
     LANES,
     NODES,
     PATH,
@@ -32,20 +31,16 @@ from draftgram.kernels.triton.sampling.jobs import (
     SUMMING_UP,
     TOP_K_FLOOR,
     TOP_K_TOTAL,
-    WARPS,
     WORK,
     job_at,
     load_float,
     summary_of,
 )
-from draftgram.kernels.triton.sampling.lanes import ids_of
 from draftgram.kernels.triton.sampling.passes import (
-    by_lane,
     choose_reaching,
     lane_leaders,
     narrow,
-    quads_of,
-    tile_places,
+    next_best,
     total_weight,
 )
 from draftgram.kernels.triton.sampling.tiles import (
@@ -54,30 +49,15 @@ from draftgram.kernels.triton.sampling.tiles import (
     INFINITE_KEY,
     LOG2_E,
     LOWEST_KEY,
-    NO_RANK,
-    id_of,
     key_in,
     key_of,
     load_block,
-    load_tokens,
     open_row,
-    rank_of,
     unrank,
     value_of,
     weight_of,
 )
 from draftgram.kernels.triton.sampling.top_p import top_p_floor
-
-
-@triton.jit
-def _next_best(row, leaders, last):
-    """The best rank below `last`, and the leaders without it. Reads the blocks of one lane."""
-    lane = id_of(tl.max(leaders)) // BLOCK % LANES
-    ids = by_lane(ids_of(quads_of(lane + tile_places(LANE_DEPTH // WARPS) * LANES)))
-    ranks = rank_of(key_of(load_tokens(row, ids)), ids)
-    best = tl.max(tl.max(tl.where(ranks < last, ranks, NO_RANK), 0))
-    following = tl.max(tl.max(tl.where(ranks < best, ranks, NO_RANK), 0))
-    return best, tl.where(tl.arange(0, LANES) == lane, following, leaders)
 
 
 @triton.jit
@@ -89,7 +69,7 @@ def _write_guesses(row, summary, tokens, probs, first, count):
     best = tl.full([], ABOVE_ALL_RANKS, tl.int64)
     place = first
     while place < first + count:
-        best, leaders = _next_best(row, leaders, best)
+        best, leaders = next_best(row, leaders, best, BLOCK)
         token, value = unrank(best)
         weighed = (token >= 0) & (top < INFINITE_KEY)
         prob = tl.where(weighed, weight_of(key_of(value), top, scale) / total, 0.0)
@@ -158,7 +138,7 @@ def _write_logprobs(row, summary, sampled, chosen, top_tokens, top_logprobs):
     best = tl.full([], ABOVE_ALL_RANKS, tl.int64)
     place = runtime_int(0)
     while place < tl.load(pointer(slot_state, tl.int32) + SLOT_LOGPROBS):
-        best, leaders = _next_best(row, leaders, best)
+        best, leaders = next_best(row, leaders, best, BLOCK)
         token, value = unrank(best)
         # Greedy decoding leaves one token.
         kept = (key_of(value) >= floor) & ((scale > 0) | (place == 0))

@@ -38,7 +38,7 @@ from draftgram.kernels.triton.sampling.walk import walk_trees
 PLAN = TritonKernel(entry_point(plan_jobs), num_warps=2)
 SCAN = TritonKernel(scan_logits, num_warps=SCAN_WARPS.value, maxnreg=80)
 PICK = TritonKernel(pick_tokens, num_warps=WARPS.value, maxnreg=128)
-REPORT = TritonKernel(report_nodes, num_warps=WARPS.value, maxnreg=255)
+REPORT = TritonKernel(report_nodes, num_warps=WARPS.value, maxnreg=128)
 WALK = TritonKernel(walk_trees, num_warps=1)
 
 WAVE_ENDS = (2, 6, 16)

@@ -129,6 +129,14 @@ def open_row(job, token_count, raw):
 
 
 @triton.jit
+def bare_row(logits, kind, token_count):
+    """A row that belongs to no job."""
+    null = tl.full([], 0, tl.int64)
+    in_quads = allows_quads(logits, kind, token_count, token_count)
+    return Row(pointer(null, tl.int64), token_count, logits, kind, in_quads, null, null)
+
+
+@triton.jit
 def blocks_of(row):
     return (row.token_count + BLOCK - 1) // BLOCK
 

@@ -12,7 +12,7 @@ from draftgram.kernels.sampling.state import LOGIT_KINDS
 from draftgram.kernels.triton.operands import compiled_once, pointer, runtime_int
 from draftgram.kernels.triton.sampling.jobs import LANES, WARPS
 from draftgram.kernels.triton.sampling.lanes import QUAD
-from draftgram.kernels.triton.sampling.passes import quads_of, tile_places
+from draftgram.kernels.triton.sampling.passes import next_best, quads_of, tile_places
 from draftgram.kernels.triton.sampling.tiles import (
     ABOVE_ALL_RANKS,
     BLOCK,
@@ -21,12 +21,8 @@ from draftgram.kernels.triton.sampling.tiles import (
     INFINITY,
     LAST_ID,
     LOG2_E,
-    NO_RANK,
-    Row,
-    allows_quads,
-    id_of,
+    bare_row,
     key_of,
-    load_logits,
     load_quads,
     nan_to_infinity,
     rank_of,
@@ -71,28 +67,6 @@ def _weights(values, top):
     return tl.exp2((values - tl.maximum(top, _LOWEST_FLOAT)) * LOG2_E)
 
 
-@triton.jit
-def _next_best(row, leaders, last):
-    """The best rank below `last`, and the leaders without it. Reads the quads of one lane."""
-    lanes = tl.arange(0, LANES)
-    lane = id_of(tl.max(leaders)) // QUAD % LANES
-    best = tl.full([LANES], NO_RANK, tl.int64)
-    second = best
-    first = runtime_int(0)
-    while first < row.token_count:
-        places = tl.arange(0, 2)[:, None] * LANES + lanes[None, :]
-        ids = first + (places // QUAD * LANES + lane) * QUAD + places % QUAD
-        ranks = rank_of(key_of(nan_to_infinity(load_logits(row, ids))), ids)
-        ranks = tl.where(ranks < last, ranks, NO_RANK)
-        upper, lower = tl.max(ranks, 0), tl.min(ranks, 0)
-        second = tl.maximum(tl.maximum(second, lower), tl.minimum(best, upper))
-        best = tl.maximum(best, upper)
-        first += 2 * LANES * LANES
-    rank = tl.max(best)
-    following = tl.max(tl.where(best == rank, second, best))
-    return rank, tl.where(lanes == lane, following, leaders)
-
-
 @compiled_once
 def find_top_tokens(
     out: tl.int64, probs: tl.int64, count: tl.int32,
@@ -102,21 +76,12 @@ def find_top_tokens(
     index = tl.program_id(0).to(tl.int64)
     offset = index // width * row_stride + index % width * node_stride
     address = logits + offset * tl.where(kind == FLOAT32, 4, 2)
-    in_quads = allows_quads(address, kind, token_count, token_count)
-    row = Row(
-        job=0,
-        token_count=token_count,
-        logits=address,
-        kind=kind,
-        in_quads=in_quads,
-        marks=0,
-        mask=0,
-    )
+    row = bare_row(address, kind, token_count)
     leaders, peak, total = _scan_row(row, probs != 0)
     rank = tl.full([], ABOVE_ALL_RANKS, tl.int64)
     place = index * count
     while place < (index + 1) * count:
-        rank, leaders = _next_best(row, leaders, rank)
+        rank, leaders = next_best(row, leaders, rank, QUAD)
         token, value = unrank(rank)
         tl.store(pointer(out, tl.int32) + place, token)
         prob = tl.where((token >= 0) & (peak < INFINITY), _weights(value, peak) / total, 0.0)
