@@ -22,12 +22,9 @@ from draftgram.kernels.triton.sampling.jobs import (
     PATH,
     SAMPLE_SLOT,
     SAMPLING,
-    SCAN_SCALE,
     SLOT_LOGPROBS,
-    SLOT_MIN_P_GAP,
     SLOT_SAMPLED_LOGPROBS,
     SLOT_SCALE,
-    SLOT_TOP_P,
     SUMMING_UP,
     TOP_K_FLOOR,
     TOP_K_TOTAL,
@@ -43,6 +40,7 @@ from draftgram.kernels.triton.sampling.passes import (
     next_best,
     total_weight,
 )
+from draftgram.kernels.triton.sampling.race import open_draw
 from draftgram.kernels.triton.sampling.tiles import (
     ABOVE_ALL_RANKS,
     BLOCK,
@@ -102,16 +100,16 @@ def _is_reached(root, job):
 @triton.jit
 def _sampled_floor(row, summary, top, key):
     """The lowest key that the filters keep. Leaves the masses at that floor."""
-    job = row.job
-    reals = pointer(tl.load(job + SAMPLE_SLOT), tl.float32)
-    scale, top_p = tl.load(reals + SLOT_SCALE), tl.load(reals + SLOT_TOP_P)
-    min_p_floor = key_of(value_of(top) + tl.load(reals + SLOT_MIN_P_GAP))
-    floor = tl.maximum(tl.load(job + TOP_K_FLOOR).to(tl.int32), min_p_floor)
+    draw = open_draw(row.job, top)
+    scale, top_p = draw.scale, draw.top_p
+    floor = tl.maximum(tl.load(row.job + TOP_K_FLOOR).to(tl.int32), draw.min_p_floor)
     if top_p < 1:
-        floor = top_p_floor(row, summary, top, floor, scale, load_float(job + TOP_K_TOTAL), top_p)
+        total = load_float(row.job + TOP_K_TOTAL)
+        floor = top_p_floor(row, summary, top, floor, scale, total, top_p)
     # Rounding must not drop the token that the draw kept.
-    floor = tl.maximum(tl.minimum(floor, key), LOWEST_KEY)
-    if (top_p < 1) | (floor > LOWEST_KEY) | (load_float(job + SCAN_SCALE) == 0):
+    floor = tl.minimum(floor, key)
+    # Only without any filter are the masses still the scan's.
+    if (top_p < 1) | (floor > LOWEST_KEY) | (draw.top_k != 0):
         narrow(row, summary, choose_reaching(row, summary, floor), floor, scale)
     return floor
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import draftgram as dg
 from tests.kernels.sampling.tools import (
@@ -50,6 +51,36 @@ def test_bad_words_at_their_limits_and_never_in_the_prompt(backend):
     sampler.add_request(2, [31, 41], greedy(bad_words=many[-1:]))
     out = sampler.run(backend.tensor(range(3)), preferring(backend, [63, 100, 100], [2] * 3))
     assert emitted(out) == [[2], [2], [100]]
+
+
+@on_all_backends
+@pytest.mark.parametrize("count", [4, 5, 9, 140])
+def test_many_bad_words_that_differ_only_in_their_last_token(backend, count):
+    last = np.random.default_rng(count).permutation(max(count + 5, 12))[:count].tolist()
+    words = [[7, token] for token in [*last, V - 1]]
+    sampler = backend.sampler(V, 1, 1)
+    # All tokens are equally likely, so the logprob counts them.
+    params = dg.SamplingParams(bad_words=words, top_p=0.999, logprobs=0, logprobs_mode="sampled")
+    sampler.add_request(0, [1], params, [7])
+    out = sampler.run(backend.tensor([0]), backend.logits(np.zeros((1, V))))
+    assert round(np.exp(-out.logprobs.item())) == V - count - 1
+    assert int(out.tokens) not in last
+
+
+@on_all_backends
+@pytest.mark.parametrize("output", [[], [0], [2], [3], [2, 2, 2], [1, 0, 2, 0]], ids=str)
+def test_bad_words_that_end_alike_ban_by_their_whole_start(backend, output):
+    starts = [start for size in (1, 2, 3) for start in np.ndindex(*[3] * size)]
+    words = [[*start, 10 + index] for index, start in enumerate(starts)][::-1]
+    sampler = backend.sampler(V, 1, 1, max_logprobs=4)
+    params = dg.SamplingParams(bad_words=words, logprobs=4, logprobs_mode="sampled")
+    sampler.add_request(0, [1], params, output)
+    # Each token has a weight of its own, so the total tells which are left.
+    logits = np.where(np.arange(V) < 50, np.arange(V) / 20, -9).astype(np.float32)
+    out = sampler.run(backend.tensor([0]), backend.logits(logits[None]))
+    expected = reference.log_softmax(reference.adjust(logits, params, [1], output))
+    assert out.top_tokens[0, 0].tolist() == reference.best_tokens(expected, 4)
+    assert out.logprobs.item() == pytest.approx(expected[int(out.tokens)], abs=1e-4)
 
 
 @on_all_backends
@@ -121,6 +152,26 @@ def test_sampled_logprobs_are_those_of_what_the_filters_keep(backend, tied):
         found = [out.logprobs[row, 0].item(), *out.top_logprobs[row, 0].tolist()]
         expected = np.append(probs, np.nan)[[int(out.tokens[row]), *best]]
         np.testing.assert_allclose(found, np.log(expected), atol=1e-4)
+
+
+@on_all_backends
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_top_p_ends_between_the_closest_logits_of_any_type(backend, dtype):
+    rising = [torch.tensor(-1, dtype=dtype)]
+    while len(rising) < 20:
+        rising.append(torch.nextafter(rising[-1], torch.tensor(1, dtype=dtype)))
+    values = np.array([*map(float, rising), -0.0, 0.0, 1e-6, -3e4])
+    logits = backend.logits(values, dtype)
+    sampler = backend.sampler(len(values), max_nodes=1)
+    shares = [0.05, 0.15, 0.5, 0.75, 0.99]
+    requests = [dg.SamplingParams(top_p=p, logprobs=0, logprobs_mode="sampled") for p in shares]
+    for slot, params in enumerate(requests):
+        sampler.add_request(slot, [1], params)
+    out = sampler.run(backend.tensor(range(5)), logits.expand(5, -1))
+    for row, params in enumerate(requests):
+        probs = reference.probabilities(logits.double().cpu().numpy(), params)
+        expected = np.log(probs[int(out.tokens[row])])
+        assert out.logprobs[row].item() == pytest.approx(expected, abs=1e-4)
 
 
 @on_all_backends

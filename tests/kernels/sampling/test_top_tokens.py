@@ -50,6 +50,21 @@ def test_top_tokens_of_every_node(backend, dtype):
 
 
 @on_all_backends
+@pytest.mark.parametrize("size", [140_000, 140_001])
+def test_tied_best_tokens_that_one_lane_holds_come_by_id(backend, size):
+    values = np.random.default_rng(0).normal(size=(1, 1, size)).round(1)
+    # A lane has four ids in every 1,024, and reads 131,072 ids' worth at a time.
+    values[0, 0, [9, 11, 12, 1032, 8200, 131_080, 131_081, size - 1]] = 7
+    values[0, 0, 132_107] = 8
+    logits, probs = (
+        backend.logits(values, torch.float16),
+        torch.empty(1, 1, 11, device=backend.device),
+    )
+    found = find(backend, logits, 11, probs)
+    assert_best(logits[0, 0].double().cpu().numpy(), found[0, 0], probs[0, 0])
+
+
+@on_all_backends
 def test_a_broken_row_has_probabilities_of_zero(backend):
     values = np.array([[[0, np.nan, 1], [-np.inf] * 3]])
     probs = torch.ones(1, 2, 2, device=backend.device)
