@@ -143,6 +143,12 @@ def _likely_ranks(counts, rank, size):
 
 
 @triton.jit
+def _whole(counts):
+    """Float counts as integers. From 2**23 up, a float's lowest bit is worth 1."""
+    return (counts + 2.0**23).to(tl.int32, bitcast=True) & (2**23 - 1)
+
+
+@triton.jit
 def _collect(row, summary, candidates, bottom, ceiling):
     """Keeps the keys strictly between the two, each lane its own, and counts those around them."""
     count = list_blocks(row, summary, choose_reaching(row, summary, bottom))
@@ -168,9 +174,7 @@ def _collect(row, summary, candidates, bottom, ceiling):
         between = seen
         start += TILE_BLOCKS
     # The sums' barrier also publishes the candidates.
-    return between, sums(
-        from_bottom.to(tl.int32), between, from_ceiling.to(tl.int32), above.to(tl.int32)
-    )
+    return between, sums(_whole(from_bottom), between, _whole(from_ceiling), _whole(above))
 
 
 @triton.jit
