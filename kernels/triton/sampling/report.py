@@ -17,67 +17,45 @@ from draftgram.kernels.triton.sampling.jobs import (
     CHOICE,
     DEPTH,
     JOB_WORDS,
-    LANE_DEPTH,
     LANES,
     NODES,
     PATH,
     SAMPLE_SLOT,
     SAMPLING,
-    SCAN_SCALE,
     SLOT_LOGPROBS,
-    SLOT_MIN_P_GAP,
     SLOT_SAMPLED_LOGPROBS,
     SLOT_SCALE,
-    SLOT_TOP_P,
     SUMMING_UP,
     TOP_K_FLOOR,
     TOP_K_TOTAL,
-    WARPS,
     WORK,
     job_at,
     load_float,
     summary_of,
 )
-from draftgram.kernels.triton.sampling.lanes import ids_of
 from draftgram.kernels.triton.sampling.passes import (
-    by_lane,
     choose_reaching,
     lane_leaders,
     narrow,
-    quads_of,
-    tile_places,
+    next_best,
     total_weight,
 )
+from draftgram.kernels.triton.sampling.race import open_draw
 from draftgram.kernels.triton.sampling.tiles import (
     ABOVE_ALL_RANKS,
     BLOCK,
     INFINITE_KEY,
     LOG2_E,
     LOWEST_KEY,
-    NO_RANK,
-    id_of,
     key_in,
     key_of,
     load_block,
-    load_tokens,
     open_row,
-    rank_of,
     unrank,
     value_of,
     weight_of,
 )
 from draftgram.kernels.triton.sampling.top_p import top_p_floor
-
-
-@triton.jit
-def _next_best(row, leaders, last):
-    """The best rank below `last`, and the leaders without it. Reads the blocks of one lane."""
-    lane = id_of(tl.max(leaders)) // BLOCK % LANES
-    ids = by_lane(ids_of(quads_of(lane + tile_places(LANE_DEPTH // WARPS) * LANES)))
-    ranks = rank_of(key_of(load_tokens(row, ids)), ids)
-    best = tl.max(tl.max(tl.where(ranks < last, ranks, NO_RANK), 0))
-    following = tl.max(tl.max(tl.where(ranks < best, ranks, NO_RANK), 0))
-    return best, tl.where(tl.arange(0, LANES) == lane, following, leaders)
 
 
 @triton.jit
@@ -89,7 +67,7 @@ def _write_guesses(row, summary, tokens, probs, first, count):
     best = tl.full([], ABOVE_ALL_RANKS, tl.int64)
     place = first
     while place < first + count:
-        best, leaders = _next_best(row, leaders, best)
+        best, leaders = next_best(row, leaders, best, BLOCK)
         token, value = unrank(best)
         weighed = (token >= 0) & (top < INFINITE_KEY)
         prob = tl.where(weighed, weight_of(key_of(value), top, scale) / total, 0.0)
@@ -122,16 +100,16 @@ def _is_reached(root, job):
 @triton.jit
 def _sampled_floor(row, summary, top, key):
     """The lowest key that the filters keep. Leaves the masses at that floor."""
-    job = row.job
-    reals = pointer(tl.load(job + SAMPLE_SLOT), tl.float32)
-    scale, top_p = tl.load(reals + SLOT_SCALE), tl.load(reals + SLOT_TOP_P)
-    min_p_floor = key_of(value_of(top) + tl.load(reals + SLOT_MIN_P_GAP))
-    floor = tl.maximum(tl.load(job + TOP_K_FLOOR).to(tl.int32), min_p_floor)
+    draw = open_draw(row.job, top)
+    scale, top_p = draw.scale, draw.top_p
+    floor = tl.maximum(tl.load(row.job + TOP_K_FLOOR).to(tl.int32), draw.min_p_floor)
     if top_p < 1:
-        floor = top_p_floor(row, summary, top, floor, scale, load_float(job + TOP_K_TOTAL), top_p)
+        total = load_float(row.job + TOP_K_TOTAL)
+        floor = top_p_floor(row, summary, top, floor, scale, total, top_p)
     # Rounding must not drop the token that the draw kept.
-    floor = tl.maximum(tl.minimum(floor, key), LOWEST_KEY)
-    if (top_p < 1) | (floor > LOWEST_KEY) | (load_float(job + SCAN_SCALE) == 0):
+    floor = tl.minimum(floor, key)
+    # Only without any filter are the masses still the scan's.
+    if (top_p < 1) | (floor > LOWEST_KEY) | (draw.top_k != 0):
         narrow(row, summary, choose_reaching(row, summary, floor), floor, scale)
     return floor
 
@@ -158,7 +136,7 @@ def _write_logprobs(row, summary, sampled, chosen, top_tokens, top_logprobs):
     best = tl.full([], ABOVE_ALL_RANKS, tl.int64)
     place = runtime_int(0)
     while place < tl.load(pointer(slot_state, tl.int32) + SLOT_LOGPROBS):
-        best, leaders = _next_best(row, leaders, best)
+        best, leaders = next_best(row, leaders, best, BLOCK)
         token, value = unrank(best)
         # Greedy decoding leaves one token.
         kept = (key_of(value) >= floor) & ((scale > 0) | (place == 0))
