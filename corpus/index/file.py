@@ -23,7 +23,7 @@ from draftgram.kernels.errors import CorpusError
 from draftgram.kernels.ops.trie_build import MAX_OFFSET
 
 _KIND = "index"
-_VERSION = 1
+_VERSION = 2
 
 # Each array's columns, and the most rows that one token can add to it.
 _LAYOUT = {"text": ((), 2), "nodes": ((3,), 3), "edges": ((2,), 4), "successors": ((), 7)}

@@ -30,6 +30,9 @@ def check_trie(trie: Trie, vocab_size: int) -> None:
         next_node = end
         for first in range(begin, end, _BLOCK_NODES):
             rows = nodes[first : min(first + _BLOCK_NODES, end) + 1].astype(np.int64)
+            if longer_order is None:
+                _count_copied_nodes(rows, successors, text, vocab_size)
+            rows[-1, 2] = 0  # The next node's, which is checked in its turn.
             in_range = (rows >= 0) & (rows <= [len(edges), len(successors), len(text)])
             _require(in_range.all(), "a node's offset or count is out of range")
             _require((np.diff(rows[:, :2], axis=0) >= 0).all(), "the nodes' offsets decrease")
@@ -47,6 +50,18 @@ def check_trie(trie: Trie, vocab_size: int) -> None:
             _require((children == expected).all(), "an edge leads to the wrong node")
         begin, end = end, next_node
     _require(end == len(nodes) - 1, "a node is unreachable")
+
+
+def _count_copied_nodes(
+    rows: np.ndarray, successors: Int32Array, text: Int32Array, vocab_size: int
+) -> None:
+    """Checks the positions that stand in for counts, and puts the counts back."""
+    copied = np.flatnonzero(rows[:-1, 2] < 0)
+    _check_leaves(~rows[copied, 2], text, ORDERS[-1], vocab_size)
+    firsts = rows[copied, 1]
+    has_one = (firsts >= 0) & (firsts < len(successors)) & (rows[copied + 1, 1] == firsts + 1)
+    _require(has_one.all(), "a node with a position lacks its one successor")
+    rows[copied, 2] = successors[firsts].view(np.uint32) // MAX_VOCAB
 
 
 def _check_successors(rows: np.ndarray, successors: Int32Array, vocab_size: int) -> None:

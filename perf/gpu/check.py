@@ -159,7 +159,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             for part in chosen
         ]
         outcomes = run_all(chosen, folder, _REHEARSAL_SECONDS if options.rehearse else SECONDS)
-    verdicts = judge({name: o.results["results"] for name, o in outcomes.items() if o.results})
+    verdicts = judge(
+        {name: o.results["results"] for name, o in outcomes.items() if o.results},
+        [name for name, o in outcomes.items() if o.status == "failed"],
+    )
     print_verdicts(verdicts)
     reasons = reasons_to_fail(outcomes, verdicts, options.rehearse, options.strict)
     report = {

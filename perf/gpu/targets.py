@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -22,7 +22,7 @@ class Verdict(NamedTuple):
     what: str
     limit: float
     value: float | None
-    result: Literal["met", "NOT MET", "not measured"]
+    result: Literal["met", "met so far", "NOT MET", "not measured"]
 
 
 def drafting_us(results: Any, batch: int) -> list[float]:
@@ -59,12 +59,17 @@ TARGETS = [
 ]
 
 
-def judge(results: Mapping[str, Any]) -> list[Verdict]:
-    """`results` holds those of each benchmark that ran, by its name."""
+def judge(results: Mapping[str, Any], cut_short: Container[str] = ()) -> list[Verdict]:
+    """`results` holds those of each benchmark that ran, by its name.
+
+    One that was `cut_short` may lack its worst case, so it can miss a target but not meet it.
+    """
     verdicts = []
     for what, limit, benchmark, figures in TARGETS:
         worst = max(figures(results[benchmark]), default=None) if benchmark in results else None
         result = "not measured" if worst is None else "met" if worst <= limit else "NOT MET"
+        if result == "met" and benchmark in cut_short:
+            result = "met so far"
         verdicts.append(Verdict(what, limit, worst, result))
     return verdicts
 

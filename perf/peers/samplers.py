@@ -40,19 +40,18 @@ def sampling_peers(logits: torch.Tensor, params: dg.SamplingParams) -> dict[str,
     """Each samples every row of [rows, vocabulary] logits."""
     peers: dict[str, Run] = {"torch": partial(torch_sample, logits, params)}
     if logits.is_cuda and params.temperature and importlib.util.find_spec("flashinfer"):
-        from flashinfer import sampling
-
-        k, p = params.top_k, params.top_p
-        if k:
-            peers["flashinfer"] = lambda: sampling.top_k_top_p_sampling_from_logits(logits, k, p)
-        elif p < 1:
-            peers["flashinfer"] = lambda: sampling.top_p_sampling_from_probs(
-                logits.softmax(-1, dtype=torch.float32), p
-            )
-        elif params.min_p:
-            peers["flashinfer"] = lambda: sampling.min_p_sampling_from_probs(
-                logits.softmax(-1, dtype=torch.float32), params.min_p
-            )
-        else:
-            peers["flashinfer"] = lambda: sampling.sampling_from_logits(logits)
+        peers["flashinfer"] = partial(_flashinfer_sample, logits, params)
     return peers
+
+
+def _flashinfer_sample(logits: torch.Tensor, params: dg.SamplingParams) -> torch.Tensor:
+    from flashinfer import sampling  # Here, where a failure only skips this peer.
+
+    if params.top_k:
+        return sampling.top_k_top_p_sampling_from_logits(logits, params.top_k, params.top_p)
+    if params.top_p == 1 and not params.min_p:
+        return sampling.sampling_from_logits(logits)
+    probs = logits.softmax(-1, dtype=torch.float32)
+    if params.top_p < 1:
+        return sampling.top_p_sampling_from_probs(probs, params.top_p)
+    return sampling.min_p_sampling_from_probs(probs, params.min_p)

@@ -12,7 +12,7 @@ from draftgram.corpus.store.table import Counter
 from draftgram.kernels.drafting.state import TUNING, download
 from draftgram.kernels.hints import JUMP
 from tests.drafter.tools import VOCAB, commit, ints, natural_text, propose, small_drafter
-from tests.gpu.scenarios import flawed_repeats, older_indexes
+from tests.gpu.scenarios import flawed_repeats, version_1_indexes
 from tests.reference import drafter as reference
 from tests.reference import rounds
 from tests.reference.history import History, Recycled
@@ -33,11 +33,11 @@ class Twin:
         self.corpora, self.requests, self.trees = {}, {}, {}
         self.tick, self.backlog, self.has_proposed = 0, ({}, [], []), False
 
-    def add_corpus(self, name, documents, is_older=False):
-        with older_indexes() if is_older else contextlib.nullcontext():
+    def add_corpus(self, name, documents, version=2):
+        with version_1_indexes() if version == 1 else contextlib.nullcontext():
             self.drafter.corpora.add(name, documents)
             self.drafter.sync()
-        self.corpora[name] = Corpus(documents, VOCAB, is_older)
+        self.corpora[name] = Corpus(documents, VOCAB, version)
 
     def add_request(self, slot, prompt, corpora=None, namespace="", history=True, prediction=()):
         self.drafter.add_request(
@@ -169,11 +169,11 @@ def test_text_that_repeats_with_flaws_equals_the_reference(device, period):
         twin.check_commit({1: text[start : start + 20]})
 
 
-@pytest.mark.parametrize("is_older", [False, True])
-def test_text_that_a_corpus_holds_twice_is_drafted_whole_as_in_the_reference(device, is_older):
+@pytest.mark.parametrize("version", [1, 2])
+def test_text_that_a_corpus_holds_twice_is_drafted_whole_as_in_the_reference(device, version):
     text = np.random.default_rng(4).integers(30, size=300).tolist()
     twin = Twin(device, max_nodes=17, chain=True)
-    twin.add_corpus("twice", [text, text], is_older)
+    twin.add_corpus("twice", [text, text], version)
     twin.add_request(0, text[100:120], history=False)
     twin.check_propose([0])
     assert twin.trees[0][-1].path == text[120:136]

@@ -65,6 +65,21 @@ def test_a_corpus_is_drafted_from_while_it_is_loaded(device):
     assert drafted(drafter, 0) <= set(TEXT[:20])
 
 
+@pytest.mark.parametrize("copies", [(200, 100), (20, 200)])
+def test_repeated_text_keeps_its_weight_when_split_among_corpora(device, copies):
+    opening = list(range(100, 130))
+    parts = [[[*opening, ending]] * count for ending, count in zip((1, 2), copies, strict=True)]
+    trees = []
+    for corpora in (parts, [parts[0] + parts[1]]):
+        drafter = small_drafter(device, max_nodes=2)
+        for number, documents in enumerate(corpora):
+            drafter.corpora.add(str(number), documents)
+        drafter.add_request(0, opening)
+        trees.append(propose(drafter, [0])[0])
+    assert trees[0] == trees[1]
+    assert trees[0][1][0] == 1 + copies.index(max(copies))
+
+
 def test_no_draft_crosses_a_document_boundary(device):
     drafter = small_drafter(device, max_nodes=64)
     # Frequency alone offers only the eight commonest tokens, and the filler has those.

@@ -48,11 +48,11 @@ def flawed_repeats(rng, length, period):
     return np.where(rng.random(length) < 0.03, 5, text).tolist()
 
 
-def older_indexes():
-    """Within it, corpora are built as the first releases built and saved them."""
+def version_1_indexes():
+    """Within it, corpora are built as files of version 1 hold them."""
 
     def build_arrays(text, vocab_size, _):
-        nodes, edges, successors = reference.build(text.tolist(), vocab_size, is_older=True)
+        nodes, edges, successors = reference.build(text.tolist(), vocab_size, version=1)
         return tuple(np.array(array, np.int32) for array in (nodes, edges, successors))
 
     return mock.patch("draftgram.corpus.index.trie_build.build_arrays", build_arrays)
@@ -107,7 +107,7 @@ def pools_of_every_size(device):
     """Each size shares out a warp's lanes in its own way. Nodes have many more edges than lanes."""
     run = Run(device, max_requests=5, max_nodes=10, max_corpora=5, chain=True)
     texts = [[token for other in run.text(400) for token in (3, other)] for _ in range(5)]
-    with older_indexes():  # Their repeated text takes walks to guess.
+    with version_1_indexes():  # Their repeated text takes walks to guess.
         run.drafter.corpora.add("0", [texts[0]] * 2)
     for number in range(1, 5):
         run.drafter.corpora.add(str(number), [texts[number]] * (2 - number % 2))

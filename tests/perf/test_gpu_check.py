@@ -110,6 +110,7 @@ def test_every_target_gets_the_verdict_of_its_worst_case():
         (150, 151, "NOT MET"),
         (1.1, 1, "met"),
     ]
+    assert targets.judge({"bitmask": {"cases": bitmask}}, ["bitmask"])[-1].result == "met so far"
     passed = dict.fromkeys(gpu_check.REQUIRED, Outcome("passed", ""))
     assert gpu_check.reasons_to_fail(passed, verdicts, rehearse=False, strict=False) == []
     (reason,) = gpu_check.reasons_to_fail(passed, verdicts, rehearse=False, strict=True)

@@ -84,7 +84,7 @@ class Step:
 
 class Lead(NamedTuple):
     text: Any = None
-    """OWN_CONTEXT, PREDICTION, a corpus's document, or a Corpus that has the text twice."""
+    """OWN_CONTEXT, PREDICTION, a corpus's document, or a Corpus that has no position for it."""
     position: int = 0
     length: int = 0
 
@@ -127,11 +127,14 @@ def root_lead(step):
     return Lead(text, position, length)
 
 
-def corpus_lead(corpus, levels, length):
+def corpus_lead(corpus, levels, length, rival):
     """A lead to the one occurrence of the deepest level, or to its several if they agree."""
-    if len(levels[-1].places) == 1 and len(levels) > 1:
-        return Lead(*levels[-1].places[0], length)
-    return Lead(corpus, 0, length) if len(levels) == 7 and len(levels[-1].counts) == 1 else None
+    places = levels[-1].places
+    if len(places) == 1 and len(levels) > 1:
+        return Lead(*places[0], length)
+    if len(levels) == 7 and len(levels[-1].counts) == 1 and rival.length < 4:
+        return Lead(*places[0], length) if corpus.version > 1 else Lead(corpus, 0, length)
+    return rival
 
 
 def guesses(step, node):
@@ -200,8 +203,7 @@ def children(step, node, chain):
         lead_length, text, position = seen.leads[token]
         lead = Lead(text, position, lead_length) if text >= 0 else Lead()
         if isinstance(origin, int) and CORPUS_ORDERS[len(seen.levels[origin]) - 1] == length:
-            found = corpus_lead(step.pool.corpora[origin], seen.levels[origin], length)
-            lead = found if found and (isinstance(found.text, list) or lead.length < 4) else lead
+            lead = corpus_lead(step.pool.corpora[origin], seen.levels[origin], length, lead)
         reach = max(length, lead.length, {"grammar": 8, "merged": 3}.get(origin, 0))
         yield Node(prob, node.task, [*node.path, token], lead.advanced(), reach + 1, origin)
 

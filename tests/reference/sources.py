@@ -116,9 +116,9 @@ class Level(NamedTuple):
 
 
 class Corpus:
-    def __init__(self, documents, vocab_size, is_older=False):
+    def __init__(self, documents, vocab_size, version=2):
         self.trials = self.hits = 0
-        self._is_older = is_older
+        self.version = version
         self._places = {}
         for document in documents:
             for end, token in enumerate(document):
@@ -136,8 +136,6 @@ class Corpus:
             places = order <= len(text) and self._places.get(tuple(text[len(text) - order :]))
             if not places:
                 break
-            if order == ORDERS[-1] and not self._is_older and len({d[e] for d, e in places}) == 1:
-                places = places[:1]
             counts, scale = Counter(d[end] for d, end in places), min(len(places), MAX_COUNT)
             top = sorted(counts, key=lambda token: (-counts[token], token))[:8]
             found.append(

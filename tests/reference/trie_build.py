@@ -24,11 +24,8 @@ def edge_key(text, end, level):
     return key ^ key >> 16
 
 
-def build(text, vocab_size, is_older=False):
-    """Returns nodes, edges and successors as lists of int32 values. Nodes come breadth first.
-
-    An older index has a node for every context that occurs twice.
-    """
+def build(text, vocab_size, version=2):
+    """Returns nodes, edges and successors as lists of int32 values. Nodes come breadth first."""
     nodes, edges, successors = [], [], []
     queue = [(0, [p for p, token in enumerate(text) if 0 <= token < vocab_size])]
     for level, positions in queue:
@@ -40,16 +37,16 @@ def build(text, vocab_size, is_older=False):
                 count = max(1, count * MAX_COUNT // len(positions))
             successors.append(_signed(token | count << 20))
         if level + 1 == len(ORDERS):
+            if version > 1 and len(counts) == 1:
+                nodes[-1][2] = ~positions[0]
             continue
         groups = defaultdict(list)
         for p in positions:
             if BOUNDARY not in text[max(0, p - ORDERS[level + 1]) : p]:
                 groups[edge_key(text, p, level)].append(p)
         for key, group in sorted(groups.items()):
-            alike = level + 2 == len(ORDERS) and len({text[p] for p in group}) == 1
-            is_leaf = len(group) == 1 or (alike and not is_older)
-            edges.append([_signed(key), ~group[0] if is_leaf else len(queue)])
-            if not is_leaf:
+            edges.append([_signed(key), ~group[0] if len(group) == 1 else len(queue)])
+            if len(group) > 1:
                 queue.append((level + 1, group))
     return [*nodes, [len(edges), len(successors), 0]], edges, successors
 

@@ -67,8 +67,9 @@ struct BlockOf {
              [&](int i) { body(quads.odd_value(i), values[quads.odd_value(i)]); });
   }
 
-  // Calls body(i) where values[i] == value, for i < count, from the end backwards but for a few.
-  // A thread's values of i lie in one run of four, modulo 128, but for one.
+  // Calls body(i) where values[i] == value, for i < count, from the end backwards. A thread's i
+  // are always the same four modulo 128. The exception to both is the unaligned values at the two
+  // ends, which come last.
   template <class Body>
   DG_FN void for_each_equal(const int32_t* values, int count, int32_t value, Body body) const {
     const Quads quads(values, count);

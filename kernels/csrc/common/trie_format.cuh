@@ -3,11 +3,12 @@
 //   text        The documents, each preceded by kBoundary, with one more at the end.
 //   nodes       [count + 1, 3]: first edge, first successor, occurrences. A node's ranges end where
 //               the next node's begin. Node 0 is the empty context, and occurs before every token.
+//               A node of the deepest level that has one successor holds ~p in place of its
+//               occurrences, which the successor's count repeats. p is the first of them, for
+//               drafts to copy from. Files of version 1 have no such p.
 //   edges       [count, 2]: key, target. A node's edges are sorted by unsigned key. One that leaves
 //               level k adds the tokens that take the context from order_at(k) to order_at(k + 1).
 //               The target is a node, or ~p if the context occurs only once, just before text[p].
-//               At the deepest level, the first occurrence stands for all that go on alike, which
-//               gives drafts a place in the text to copy from. Older files have a node there.
 //   successors  Per node, the kTopSuccessors most frequent next tokens (ties: the lower id first),
 //               as token | count << kTokenBits. Above kMaxCount occurrences, a node's counts are
 //               scaled to max(1, count * kMaxCount / occurrences).

@@ -56,15 +56,16 @@ struct Guesser {
     return lead.text == kOwnContext && back >= 1 && back <= kTail ? tail()[kTail - back] : -1;
   }
 
-  // A position of -1 stands for text that an older index has no position for. It takes a walk a
-  // token, which ends at the shortest context that leaves no doubt: a longer one could only agree.
+  // A position of -1 stands for text that an index of version 1 has no position for. It takes a
+  // walk a token, which ends at the shortest context that leaves no doubt: a longer one could only
+  // agree.
   DG_FN int32_t follow_corpus(const Trie& trie) {
     if (lead.position >= 0) return lead.position < trie.text_size ? trie.text[lead.position] : -1;
     TrieNode deepest = {};
     const auto is_enough = [&](const TrieNode& node) { return (deepest = node).is_certain(); };
     warp.for_each_team(1, [&](const auto& team, int) { walk(team, trie, tail(), is_enough); });
     if (!deepest.is_certain()) return -1;
-    if (deepest.successors.first < 0) lead.position = ~deepest.successors.first;
+    lead.position = deepest.position(trie);
     const uint32_t word = deepest.successors.at(trie, 0);
     return word ? static_cast<int32_t>(word & kTokenMask) : -1;
   }

@@ -334,13 +334,12 @@ struct Growth {
       const int pooled = credit.origin() - kFromCorpus;
       const TrieHits& hits = scorer.corpora.hits[pooled];
       const bool is_deepest = order_at(hits.depth) == credit.length();
-      // Without a position each guess takes a walk, which pays only where no other source leads.
-      if (is_deepest &&
-          (hits.targets[0] < 0 ||
-           (lead.length < 4 && hits.depth == kLevels &&
-            TrieNode::at(shared.sources.corpora.tries[pooled], hits.targets[0]).is_certain()))) {
-        lead = {Lead::kCorpus + pooled, hits.targets[0] < 0 ? ~hits.targets[0] : -1,
-                credit.length()};
+      // Text that the corpus repeats is followed only where no other source leads.
+      if (is_deepest && (hits.targets[0] < 0 || (lead.length < 4 && hits.depth == kLevels))) {
+        const Trie& trie = shared.sources.corpora.tries[pooled];
+        const TrieNode node = TrieNode::at(trie, hits.targets[0]);
+        if (node.is_certain())
+          lead = {Lead::kCorpus + pooled, node.position(trie), credit.length()};
       }
     }
     const int assured = credit.origin() == kFromGrammar  ? 8

@@ -57,8 +57,10 @@ class LevelBuilder {
       int32_t* row = a_.nodes + 3 * node;
       row[0] = static_cast<int32_t>(a_.first_edge + edges_);
       row[1] = static_cast<int32_t>(a_.first_successor + successors_);
-      build_node<kLevel>(positions, row[2]);
-      positions += row[2];
+      const int64_t occurrences = row[2], earlier_successors = successors_;
+      build_node<kLevel>(positions, occurrences);
+      if (kLevel == kLevels && successors_ == earlier_successors + 1) row[2] = ~positions[0];
+      positions += occurrences;
     }
     a_.written[0] = children_;
     a_.written[1] = edges_;
@@ -186,17 +188,10 @@ class LevelBuilder {
     }
   }
 
-  bool go_on_alike(const uint64_t* items, int64_t count) const {
-    const auto token_at = [&](int64_t i) { return a_.text[static_cast<uint32_t>(items[i])]; };
-    bool alike = true;
-    each(count, [&](int64_t i) { alike = alike && token_at(i) == token_at(0); });
-    return alike;
-  }
-
   void emit_edge(const uint64_t* items, int64_t count) {
     int32_t* edge = a_.edges + 2 * edges_++;
     edge[0] = key_of(items[0]);
-    if (count == 1 || (a_.level + 1 == kLevels && go_on_alike(items, count))) {
+    if (count == 1) {
       edge[1] = ~static_cast<uint32_t>(items[0]);
       return;
     }

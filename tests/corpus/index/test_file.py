@@ -15,7 +15,7 @@ from draftgram.corpus.index.trie import Trie
 from draftgram.corpus.index.trie_build import build_trie
 from draftgram.corpus.tensor_file import read_tensors, tokenizer_fingerprint, write_tensors
 from tests.corpus.file_tools import ByteTokenizer, write
-from tests.gpu.scenarios import older_indexes
+from tests.gpu.scenarios import version_1_indexes
 from tests.reference import trie_build as reference
 
 VERSION_1 = Path(__file__).parent / "data/index-v1.safetensors"
@@ -37,9 +37,16 @@ def index(tmp_path):
     return tmp_path / "tea.index"
 
 
+def test_a_version_2_file_loads_for_good():
+    """Never write this file again either."""
+    trie = load_index(VERSION_1.with_name("index-v2.safetensors"), 256, TOKENIZER)
+    assert equal(trie, build())
+    assert (trie.nodes[:, 2] < 0).any()
+
+
 def test_a_version_1_file_loads_for_good():
     """Never write this file again: it stands for those that users have."""
-    with older_indexes():
+    with version_1_indexes():
         assert equal(load_index(VERSION_1, 256, TOKENIZER), build())
 
 
@@ -116,8 +123,8 @@ def test_a_malformed_header_is_refused(index, value):
 
 
 def test_other_kinds_and_newer_versions_are_refused(index):
-    write_tensors(index, "index", 2, {}, 256, None)
-    with pytest.raises(dg.CorpusError, match=r"version 2, newer.*upgrade"):
+    write_tensors(index, "index", 3, {}, 256, None)
+    with pytest.raises(dg.CorpusError, match=r"version 3, newer.*upgrade"):
         load_index(index, 256, None)
     write_tensors(index, "history", 1, {}, 256, None)
     with pytest.raises(dg.CorpusError, match="not a draftgram index"):
@@ -165,6 +172,10 @@ def assert_safe_to_walk(trie, vocab_size):
         (edge, successor, occurrences), (edge_end, successor_end, _) = nodes[target : target + 2]
         assert 0 <= edge <= edge_end <= len(edges)
         assert 0 <= successor <= successor_end <= min(len(successors), successor + 8)
+        if occurrences < 0:
+            assert successor_end == successor + 1
+            pending.append((occurrences, level))
+            occurrences = reference.MAX_COUNT
         for word in successors[successor:successor_end]:
             assert word % 2**20 < vocab_size
             assert 0 < word % 2**32 >> 20 <= occurrences

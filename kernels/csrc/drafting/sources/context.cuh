@@ -183,6 +183,7 @@ struct ContextSource {
       uint32_t* best = stripe < kAnchors ? &anchors[stripe] : &root_lead;
       uint32_t known = Warp::kIsSerial ? *best : stripe % 2 ? odd_best : even_best;
       const Lead rival = Lead::unpack(known);
+      // The best of another stripe says nothing about this one.
       if (!Warp::kIsSerial && stripe_of(rival.position - 1) != stripe) known = 0;
       const int needed = rival.length + (last < rival.position);
       if (known && !context.may_match(last + 1, tail, needed)) return;

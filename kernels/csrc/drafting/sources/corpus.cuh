@@ -112,7 +112,7 @@ struct CorpusSource {
       matches.successors[item] = node.successors;
       if (node.successors.count) prefetch(node.successors.address(trie, 0));
       matches.listed[popcount(items & low_bits(item))] = item;
-      block_add(&matches.totals[item / kPooledCorpora], lesser(node.occurrences, kMaxCount));
+      block_add(&matches.totals[item / kPooledCorpora], node.occurrences(trie));
     });
     warp.once([&] { matches.deepest = deepest - 1, matches.count = popcount(items); });
   }

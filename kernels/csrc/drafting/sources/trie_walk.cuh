@@ -35,17 +35,28 @@ struct alignas(8) Successors {
 struct TrieNode {
   int32_t first_edge, end_of_edges;
   Successors successors;
-  uint32_t occurrences;
+  int32_t occurrences_or_place;  // The latter as ~position.
 
   static DG_FN TrieNode at(const Trie& trie, int32_t target) {
-    if (target < 0) return {0, 0, {target, 1}, 1};
+    if (target < 0) return {0, 0, {target, 1}, target};
     const int32_t* row = trie.nodes + 3 * static_cast<int64_t>(target);
     const int32_t first = greater(row[1], 0);
     const int32_t end = greater(lesser<int32_t>(row[4], trie.successor_count), first);
     return {greater(row[0], 0),
             lesser<int32_t>(row[3], trie.edge_count),
             {first, lesser(end - first, kTopSuccessors)},
-            static_cast<uint32_t>(row[2])};
+            row[2]};
+  }
+
+  // At most kMaxCount.
+  DG_FN uint32_t occurrences(const Trie& trie) const {
+    if (occurrences_or_place >= 0) return lesser<uint32_t>(occurrences_or_place, kMaxCount);
+    return successors.first < 0 ? 1 : successors.at(trie, 0) >> kTokenBits;
+  }
+
+  // Where the text has the context's only successor, or -1 if the trie does not say.
+  DG_FN int32_t position(const Trie& trie) const {
+    return ~occurrences_or_place < trie.text_size ? greater(~occurrences_or_place, -1) : -1;
   }
 
   // Whether all occurrences of the context go on alike.
