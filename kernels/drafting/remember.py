@@ -42,6 +42,7 @@ def remember(
     check_buffer("spans", spans, torch.int32, (None, SPAN.itemsize // 4), device)
     fields = {"history": history_fields(sets), "log": log, "texts": texts, "spans": spans}
     kernel = load_kernel(_FILE, "remember", device, **fields, rows=len(spans))
+    kernel.args.set(order_zero_tokens=constants(_FILE)["kOrderZeroTokens"])
     kernel.launch(1 + intake_blocks(device))
 
 
@@ -57,6 +58,7 @@ class SpanCounter:
         self._args, self._launch = load_kernel(
             _FILE, "remember", device, **fields, reached=self.reached
         )
+        self._args.set(order_zero_tokens=constants(_FILE)["kFleetOrderZeroTokens"])
         self._blocks = 1 + intake_blocks(device)
 
     def __call__(self, first_row: int, rows: int) -> None:

@@ -43,14 +43,14 @@ class History:
         for way in ways if before >= 1023 else ():
             way[2] -= way[2] // 2 if way[0] == tag else 0
 
-    def remember(self, additions):
+    def remember(self, additions, order_zero_tokens=32):
         """Takes one commit's (salt, context, token), for at most 256 rows."""
         additions = [addition for addition in additions if addition[0]]
         for first in range(0, len(additions), 256):
-            listed = additions[first : first + 256]
-            sample = [each for i, each in enumerate(listed) if 8 * i % len(listed) < 8]
             for order in ORDERS:
-                for salt, context, token in listed if order else sample:
+                for salt, context, token in additions[
+                    first : first + (256 if order else order_zero_tokens)
+                ]:
                     self.count(salt, context, order, token)
 
     def words(self):

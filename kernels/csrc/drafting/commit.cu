@@ -69,7 +69,7 @@ DG_FN void do_job(const Block& block, const CommitArgs& args, CommitShared& shar
   int job = block.index();
   if (job < shares) {
     return remember_tokens(block, state.history, responses_of(args, 1 - turn), job, shares,
-                           shared.remember);
+                           kOrderZeroTokens, shared.remember);
   }
   if ((job -= shares) < kLessons) {
     return learn(block, state, args.batch, args.lessons, job, tick, current, shared.learn);

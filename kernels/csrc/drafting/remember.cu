@@ -12,6 +12,7 @@ struct RememberArgs {
   int64_t* reached;  // [1] or null. Gets `first_row`, which shows that earlier launches ended.
   int32_t first_row;
   int32_t rows;
+  int32_t order_zero_tokens;
 };
 
 struct RememberBlock {
@@ -24,7 +25,7 @@ DG_FN void remember(const Block& block, const RememberArgs& args, RememberBlock&
   const Responses responses = {args.texts, args.spans + args.first_row, args.rows};
   if (block.index() > 0) {
     return remember_tokens(block, args.history, responses, block.index() - 1, block.count() - 1,
-                           memory.shared);
+                           args.order_zero_tokens, memory.shared);
   }
   if (args.reached) block.once([&] { *args.reached = args.first_row; });
   if (args.log.entries) log_tokens(block, args.log, responses, memory.shared);

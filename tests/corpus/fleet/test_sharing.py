@@ -60,7 +60,7 @@ def test_fragments_give_the_counts_of_the_whole_response(file_store, replica, de
     (long,) = random_texts(1, 700)
     respond(first, long)
     synchronize(first, second)
-    reference.remember([(salt, long[:place], long[place]) for place in range(700)])
+    reference.remember([(salt, long[:place], long[place]) for place in range(700)], 8)
     assert (second.history.sets.long() % 2**32).tolist() == reference.words()
 
 

@@ -12,9 +12,9 @@ namespace dg {
 constexpr int kProtectedWays = 2;
 constexpr uint32_t kHalvingCount = 1023;
 constexpr int kListedRows = 256, kListedTokens = 256;
-// All tokens of a namespace meet in its order-0 set, where one warp must count them in turn. So
-// many of each list will do, spread evenly over it.
-constexpr int kOrderZeroTokens = 8;
+// All tokens of a namespace meet in its order-0 set. A sample of each list will do, and a
+// smaller one of a whole fleet's tokens.
+constexpr int kOrderZeroTokens = 32, kFleetOrderZeroTokens = 8;
 constexpr int kRememberWarps = 8;
 constexpr int kUpdateWords = kHistoryLevels * kListedTokens / 32;
 
@@ -37,8 +37,8 @@ struct Responses {
   const Span* spans;
   int rows;
 
-  // Calls list(i, count, number, span, position) for a stretch of `count` tokens, then done(), and
-  // so on. `number` counts through all stretches. Returns the number of tokens.
+  // Calls list(i, number, span, position) for a stretch of the tokens, then done(count), and so on.
+  // `number` counts through all stretches. Returns the number of tokens.
   template <class Block, class List, class Done>
   DG_FN int64_t for_each_token(const Block& block, RememberShared& shared, List list,
                                Done done) const {
@@ -57,11 +57,11 @@ struct Responses {
             if (row + step < row_count && shared.firsts[row + step] <= first + i) row += step;
           }
           const Span span = listed[row];
-          list(i, count, before + first + i, span,
+          list(i, before + first + i, span,
                span.begin + static_cast<int>(first + i - shared.firsts[row]));
         });
         block.sync();
-        done();
+        done(count);
       }
       before += total;
     }
@@ -123,12 +123,11 @@ struct HeldSet {
 template <class Block>
 DG_FN void remember_tokens(const Block& block, const HistoryTable& table,
                            const Responses& responses, int share, int shares,
-                           RememberShared& shared) {
+                           int order_zero_tokens, RememberShared& shared) {
   static_assert(Block::kWarps <= kRememberWarps, "every warp needs a row of `owned`");
-  const auto list = [&](int i, int count, int64_t, const Span& span, int position) {
+  const auto list = [&](int i, int64_t, const Span& span, int position) {
     const Text text = {responses.texts + span.text, 0};
     shared.tokens[i] = text.tokens[position];
-    const bool is_sampled = i * kOrderZeroTokens % count < kOrderZeroTokens;
     ContextHash hash = {span.salt};
 #pragma unroll
     for (int level = 0, added = 0; level < kHistoryLevels; ++level) {
@@ -136,13 +135,13 @@ DG_FN void remember_tokens(const Block& block, const HistoryTable& table,
       const int update = level * kListedTokens + i;
       const HistoryKey key = shared.keys[update] = hash.key(table.set_count);
       const int owner = key.set & (shares * Block::kWarps - 1);
-      if (owner / Block::kWarps == share && (level || is_sampled)) {
+      if (owner / Block::kWarps == share && (level || i < order_zero_tokens)) {
         prefetch_set(table.sets[key.set]);
         block_or(&shared.owned[owner % Block::kWarps][update / 32], 1u << update % 32);
       }
     }
   };
-  const auto apply = [&] {
+  const auto apply = [&](int) {
     block.for_each_warp(Block::kWarps, [&](const Warp& warp, int index) {
       HeldSet held = {};
       uint32_t held_set = ~0u;
@@ -179,12 +178,12 @@ template <class Block>
 DG_FN void log_tokens(const Block& block, const HistoryLog& log, const Responses& responses,
                       RememberShared& shared) {
   const int64_t logged = *log.logged;
-  const auto list = [&](int, int, int64_t number, const Span& span, int position) {
+  const auto list = [&](int, int64_t number, const Span& span, int position) {
     int64_t* entry = log.entries + 2 * ((logged + number) % log.capacity);
     entry[0] = static_cast<int64_t>(span.serial) << 32 | responses.texts[span.text + position];
     entry[1] = static_cast<int64_t>(span.salt);
   };
-  const int64_t total = responses.for_each_token(block, shared, list, [] {});
+  const int64_t total = responses.for_each_token(block, shared, list, [](int) {});
   if (total) block.once([&] { *log.logged = logged + total; });
 }
 
