@@ -91,7 +91,8 @@ def encode_request(
     banned = [word[0] for word in params.bad_words if len(word) == 1]
     groups = _group_words(params.bad_words)
     penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
-    adjusted = bool(bias or banned or params.allowed_token_ids) or penalties != (1, 0, 0)
+    biased = bool(bias or banned or params.allowed_token_ids)
+    adjusted = biased or penalties != (1, 0, 0)
     min_tokens = params.min_tokens if stops else 0
     max_tokens = min(params.max_tokens or MAX_LENGTH, MAX_LENGTH)
     status = Status.LENGTH if len(output) >= max_tokens else Status.RUNNING
@@ -118,6 +119,7 @@ def encode_request(
         "damping": 1 / params.repetition_penalty,
         "frequency": params.frequency_penalty,
         "presence": params.presence_penalty,
+        "biased": biased or min_tokens > 0,
     }
     biases, table = [0, -math.inf, *bias.values()], _lay_out_groups(groups)
     words = np.full(_BAD_WORDS + len(table) if groups else _BIASES + len(biases), -1, np.int32)

@@ -1,4 +1,5 @@
-// Chooses one token from a row. triton/sampling/pick.py takes the same steps with the same noise.
+// Chooses one token from a row. triton/sampling/race.py has the same rules and the same noise.
+// Its exp2 and log round differently, so a near-tie may go the other way there.
 #pragma once
 
 #include "sampling/filters.h"

@@ -12,7 +12,7 @@ constexpr int kMaxBadWordLength = 64;
 
 // A draw picks a block of this many ids, then a token in it. Seeded output depends on the value.
 constexpr int kBlock = 128;
-// A Triton program reads all the blocks of one of its lanes at once.
+// Bounds the blocks that one lane of a Triton program looks after.
 constexpr int kMaxSampledVocab = 1 << 19;
 constexpr int kMaxBlocks = (1 << kTokenBits) / kBlock;
 
@@ -40,6 +40,7 @@ struct SampleSlot {
   float damping;  // 1 / repetition
   float frequency;
   float presence;
+  int32_t biased;                 // whether a mark can bias or ban its token
   int32_t stops[kMaxStopTokens];  // padded with -1
   float biases[kMaxBiases + 2];   // 0, then -inf, then those of logit_bias
   // The output's last tokens, newest first and padded with -1. Kept only if there are word groups.

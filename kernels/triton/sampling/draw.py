@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from draftgram.kernels.triton.operands import runtime_bool, runtime_int
+from draftgram.kernels.triton.operands import runtime_int
 from draftgram.kernels.triton.sampling.jobs import LANES, TOP_K_FLOOR, TOP_K_TOTAL, store_float
 from draftgram.kernels.triton.sampling.passes import (
     choose,
@@ -29,7 +29,6 @@ from draftgram.kernels.triton.sampling.race import (
 from draftgram.kernels.triton.sampling.tiles import (
     BLOCK,
     INFINITE_KEY,
-    LOWEST_KEY,
     blocks_of,
     id_of,
     key_of,
@@ -37,7 +36,6 @@ from draftgram.kernels.triton.sampling.tiles import (
     rank_of,
     weight_of,
 )
-from draftgram.kernels.triton.sampling.top_k import top_k_floor
 from draftgram.kernels.triton.sampling.top_p import weighs_less
 
 
@@ -107,14 +105,13 @@ def _run_race(row, summary, race):
 
 
 @triton.jit
-def draw_from_row(row, summary, draw):
+def draw_from_row(row, summary, floor, draw):
+    """Starts from top-k's floor."""
     top, scale = draw.top, draw.scale
-    floor = runtime_int(LOWEST_KEY)
-    loose = runtime_bool(False)  # Whether the masses are only upper bounds for those at the floor.
-    if draw.top_k != 0:
-        floor = top_k_floor(row, summary, top, draw.top_k)
+    # Loose masses are only upper bounds for those from the floor up.
+    loose = draw.top_k != 0
+    if loose:
         _assume_full_blocks(row, summary)
-        loose = runtime_bool(True)
     tl.store(row.job + TOP_K_FLOOR, floor)
 
     budget = draw.top_p

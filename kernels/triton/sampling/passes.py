@@ -195,6 +195,14 @@ def by_lane(tile):
 
 
 @triton.jit
+def row_at(values, INDEX: tl.constexpr):
+    """`values[INDEX : INDEX + 1]`, which Triton lacks. The sum of one term costs no instruction."""
+    wanted = tl.arange(0, values.shape[0])[:, None] == INDEX
+    bits = tl.sum(tl.where(wanted, values.to(tl.int32, bitcast=True), 0), 0, keep_dims=True)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def count_by_lane(flags):
     """Counts in floats, which a comparison gives directly and another pipe adds."""
     # Short sums keep older compilers from packing the flags into bits, at twice the instructions.

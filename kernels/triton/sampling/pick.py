@@ -30,6 +30,7 @@ from draftgram.kernels.triton.sampling.jobs import (
     SAMPLING,
     SCAN_SCALE,
     SLOT_SCALE,
+    SLOT_TOP_K,
     WARPS,
     WORK,
     job_at,
@@ -59,6 +60,7 @@ from draftgram.kernels.triton.sampling.tiles import (
     load_tile,
     open_row,
 )
+from draftgram.kernels.triton.sampling.top_k import top_k_floor
 
 _GRAMMAR_FAILED = tl.constexpr(Status.GRAMMAR_FAILED.value)
 
@@ -108,15 +110,18 @@ def _pick_greedily(row, leader):
 
 @triton.jit
 def _pick_randomly(row, summary, leaders, top):
-    draw = open_draw(row.job, top)
+    k = tl.load(pointer(tl.load(row.job + SAMPLE_SLOT), tl.int32) + SLOT_TOP_K)
     choice, listed = runtime_int(NO_TOKEN), runtime_bool(False)
-    if (draw.top_k != 0) & (draw.top_k <= MAX_LISTED_K):
-        shortlist = list_best(row, summary, leaders, draw.top_k)
+    if (k != 0) & (k <= MAX_LISTED_K):
+        shortlist = list_best(row, summary, leaders, k)
         listed = shortlist.complete
         if listed:
-            choice = draw_from_shortlist(row, summary, shortlist, draw)
+            choice = draw_from_shortlist(row, summary, shortlist, open_draw(row.job, top))
     if not listed:
-        choice = draw_from_row(row, summary, draw)
+        floor = runtime_int(LOWEST_KEY)
+        if k != 0:
+            floor = top_k_floor(row, summary, top, k)
+        choice = draw_from_row(row, summary, floor, open_draw(row.job, top))
     return choice
 
 

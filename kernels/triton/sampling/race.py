@@ -5,6 +5,9 @@ An attempt is two races among the tokens from a floor up: one of the blocks, by 
 one of the winner's tokens. Each runner scores its weight over an exponential noise, and the highest
 score wins, which is the Gumbel-max draw. The first floor is top-k's. Attempts go on until top-p and
 min-p keep the token too, so top-p's threshold is never needed.
+
+The noise's bits and the keys are the host's exactly. exp2, log and division round differently
+here, so a race or a top-p test that is tied to about 1e-7 may go the other way.
 """
 
 from __future__ import annotations

@@ -34,8 +34,9 @@ from draftgram.kernels.triton.sampling.report import report_nodes
 from draftgram.kernels.triton.sampling.scan import SCAN_BLOCKS, SCAN_WARPS, scan_logits
 from draftgram.kernels.triton.sampling.walk import walk_trees
 
-# Left to itself, ptxas spills a few words to reach the next step of occupancy.
-PLAN = TritonKernel(entry_point(plan_jobs), num_warps=2)
+# Left to itself, ptxas spills a few words to reach the next step of occupancy. With 128 registers,
+# a multiprocessor holds two jobs.
+PLAN = TritonKernel(entry_point(plan_jobs), num_warps=2, maxnreg=96)
 SCAN = TritonKernel(scan_logits, num_warps=SCAN_WARPS.value, maxnreg=80)
 PICK = TritonKernel(pick_tokens, num_warps=WARPS.value, maxnreg=128)
 REPORT = TritonKernel(report_nodes, num_warps=WARPS.value, maxnreg=128)

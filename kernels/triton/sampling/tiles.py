@@ -1,5 +1,13 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""One row of logits as a request sees it, computed a tile at a time and never stored."""
+"""One row of logits as a request sees it, computed a tile at a time and never stored.
+
+A value is a logit after the request's options. Its key is an integer that sorts as it does, with
+both zeros alike. Its weight is its probability over that of some top value, and a block's mass is
+the sum of its weights. A floor is the lowest key that a filter keeps.
+
+Some functions take ids as `firsts + offsets`. The offsets are small constants, so that only the
+firsts need registers.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +34,7 @@ from draftgram.kernels.triton.sampling.jobs import (
     PATH,
     SAMPLE_SLOT,
     SLOT_BAD_WORDS,
+    SLOT_BIASED,
     SLOT_BIASES,
     SLOT_DAMPING,
     SLOT_FREQUENCY,
@@ -45,7 +54,6 @@ BLOCK_QUADS = tl.constexpr(state.BLOCK // QUAD.value)
 """As many as a warp has threads, so that it loads a whole block at once."""
 INFINITY = tl.constexpr(math.inf)
 LOG2_E = tl.constexpr(math.log2(math.e))
-# A key is an integer that sorts as its float does, with both zeros alike.
 INFINITE_KEY = tl.constexpr(0x7F800000)
 LOWEST_KEY = tl.constexpr(-0x7F800000 + 1)
 NO_RANK = tl.constexpr(-INFINITE_KEY.value << 32)
@@ -218,28 +226,26 @@ def ban(values, allowed):
 
 
 @triton.jit
-def _count_on_path(job, firsts):
-    """How often the node's path has each of the QUAD ids from a first one, in a byte each."""
-    counts = tl.zeros_like(firsts)
+def _count_on_path(job, firsts, offsets):
+    """How often the node's path has each of the ids."""
+    counts = tl.zeros_like(firsts)  # A byte for each offset.
     step = tl.load(job + DEPTH).to(tl.int32)
     while step > 0:
         step -= 1
         offset = tl.load(job + PATH + step).to(tl.int32) - firsts
         counts += tl.where(offset.to(tl.uint32) < QUAD, 1 << (8 * (offset & (QUAD - 1))), 0)
-    return counts
+    return (counts >> (8 * offsets)) & 0xFF
 
 
 @triton.jit
-def _adjust(job, firsts, offsets, raw, marks):
-    """Applies bias, penalties and the bans of single tokens.
-
-    The ids are `firsts + offsets`. The offsets are constants below QUAD, and take no registers.
-    """
+def _adjust(job, raw, marks, drafted):
+    """Applies bias, penalties and the bans of single tokens."""
     slot_state = pointer(tl.load(job + SAMPLE_SLOT), tl.float32)
-    drafted = (_count_on_path(job, firsts) >> (8 * offsets)) & 0xFF
-    bias = load_by_lane(slot_state + SLOT_BIASES, (marks & _BELOW_COUNT) >> _BIAS_SHIFT)
-    bias = tl.where((marks & tl.load(job + BANNED).to(tl.int32)) != 0, -INFINITY, bias)
-    values = tl.where(raw < INFINITY, raw + bias, INFINITY)
+    values = raw
+    if tl.load(slot_state.to(tl.pointer_type(tl.int32)) + SLOT_BIASED) != 0:
+        bias = load_by_lane(slot_state + SLOT_BIASES, (marks & _BELOW_COUNT) >> _BIAS_SHIFT)
+        bias = tl.where((marks & tl.load(job + BANNED).to(tl.int32)) != 0, -INFINITY, bias)
+        values = tl.where(raw < INFINITY, raw + bias, INFINITY)
 
     # The marks count the output so far. The drafts on this node's path come on top.
     counts = tl.minimum((marks >> COUNT_SHIFT) + drafted, MAX_COUNT)
@@ -278,8 +284,9 @@ def load_tokens(row, ids):
     """The values of any ids. Tokens that may not be chosen are -inf, and NaN is +inf."""
     values = nan_to_infinity(load_logits(row, ids))
     if row.marks != 0:
+        drafted = _count_on_path(row.job, ids, 0)
         marks = load_by_lane(pointer(row.marks, tl.int32), ids, ids < row.token_count, 0)
-        values = _ban_word_ends(row.job, ids, 0, _adjust(row.job, ids, 0, values, marks))
+        values = _ban_word_ends(row.job, ids, 0, _adjust(row.job, values, marks, drafted))
     if row.mask != 0:
         values = ban(values, load_allowed(row, ids, 0))
     return values
@@ -297,11 +304,12 @@ def apply_options(row, quads, values):
     """Adjusts and masks the model's values of `ids_of(quads)`."""
     firsts, offsets = quads * QUAD, quad_offsets()
     if row.marks != 0:
+        drafted = _count_on_path(row.job, firsts, offsets)
         # A row of marks is aligned, and padded to whole blocks.
         marks = load_by_quad(
             aligned_pointer(row.marks, tl.int32), quads, firsts < row.token_count, 0
         )
-        values = _adjust(row.job, firsts, offsets, values, marks)
+        values = _adjust(row.job, values, marks, drafted)
         values = _ban_word_ends(row.job, firsts, offsets, values)
     if row.mask != 0:
         values = ban(values, load_allowed(row, firsts, offsets))
@@ -322,6 +330,7 @@ def fixed_weights(values, tops, scale):
     """
     tops = tl.where(tl.abs(tops) < INFINITY, tops, 0.0)
     weights = tl.exp2(tl.minimum(values - tops, 0.0) * scale)
+    # From 1 to 2, a float's bits count in steps of 2**-23.
     return (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
 
 

@@ -18,6 +18,7 @@ from draftgram.kernels.triton.sampling.passes import (
     listed_blocks,
     load_bounds,
     quads_of,
+    row_at,
     sums,
     weigh_blocks,
 )
@@ -109,16 +110,17 @@ def weighs_less(row, summary, top, floor, scale, budget):
 def _weigh_from(row, summary, top, scale, pivots, low, high):
     """The weight from each pivot up, and the outermost keys from `low` to `high`."""
     count = list_blocks(row, summary, choose_reaching(row, summary, low))
-    thresholds = value_of(pivots)[:, None, None]
+    thresholds = value_of(pivots)[:, None]
     totals = tl.zeros([_PIVOTS, LANES], tl.float32)
     lowest = tl.full([LANES], INFINITY, tl.float32)
     highest = -lowest
     start = runtime_int(0)
     while start < count:
         values = by_lane(load_tile(row, quads_of(listed_blocks(summary, start))))
-        weights = tl.exp2((values - value_of(top)) * scale)
-        reaching = (values[None, :, :] >= thresholds).to(tl.float32)
-        totals += tl.sum(reaching * weights[None, :, :], 1)
+        for depth in tl.static_range(values.shape[0]):
+            value = row_at(values, depth)
+            weight = tl.exp2((value - value_of(top)) * scale)
+            totals = tl.fma((value >= thresholds).to(tl.float32), weight, totals)
         lowest = tl.minimum(lowest, tl.min(tl.where(values >= value_of(low), values, INFINITY), 0))
         below = tl.where(values <= value_of(high), values, -INFINITY)
         highest = tl.maximum(highest, tl.max(below, 0))
