@@ -190,9 +190,10 @@ struct ContextSource {
 
       const bool is_pair = context.may_match(last + 1, tail, 2);
       const int length = is_pair ? match_length(context.agreement(last + 1, tail)) : 1;
-      known = greater(known, Lead::pack(kOwnContext, last + 1, length));
-      block_max(best, known), block_max(&root_lead, known);
-      odd_best = stripe % 2 ? known : odd_best, even_best = stripe % 2 ? even_best : known;
+      const uint32_t lead = Lead::pack(kOwnContext, last + 1, length);
+      if (lead < known) return;
+      block_max(best, lead), block_max(&root_lead, lead);
+      odd_best = stripe % 2 ? lead : odd_best, even_best = stripe % 2 ? even_best : lead;
     });
   }
 
