@@ -159,7 +159,7 @@ def _check_against_sampler(
 def _group_words(words: Iterable[Sequence[int]]) -> dict[tuple[int, ...], list[int]]:
     """Maps what must come before, newest token first, to the sorted tokens that it bans."""
     groups: dict[tuple[int, ...], list[int]] = {}
-    for word in sorted(words):
+    for word in sorted(words, key=tuple):
         if len(word) > 1:
             groups.setdefault(tuple(word[-2::-1]), []).append(word[-1])
     return groups

@@ -13,7 +13,7 @@ from operator import itemgetter
 
 import torch
 
-from draftgram.kernels.runtime.triton_kernel import TritonKernel
+from draftgram.kernels.runtime.triton_kernel import Binary, TritonKernel
 from draftgram.kernels.sampling.output import SampleOutput
 from draftgram.kernels.sampling.state import BLOCK, LOGIT_KINDS, SampleState, Step
 from draftgram.kernels.triton.entry_point import entry_point
@@ -34,12 +34,25 @@ from draftgram.kernels.triton.sampling.report import report_nodes
 from draftgram.kernels.triton.sampling.scan import SCAN_BLOCKS, SCAN_WARPS, scan_logits
 from draftgram.kernels.triton.sampling.walk import walk_trees
 
-# Left to itself, ptxas spills a few words to reach the next step of occupancy. With 128 registers,
-# a multiprocessor holds two jobs.
+
+class _JobKernel(TritonKernel):
+    """A kernel with one program a job. With 128 registers, a multiprocessor holds two of them."""
+
+    def __init__(self, function: object) -> None:
+        super().__init__(function, num_warps=WARPS.value, maxnreg=128)
+
+    def _compile(self, arch: int) -> Binary:
+        if arch >= 90:
+            return super()._compile(arch)
+        # Code for older GPUs needs a few registers more, and would spill.
+        return TritonKernel(self.function, num_warps=WARPS.value, maxnreg=192)._compile(arch)
+
+
+# Left to itself, ptxas spills a few words to reach the next step of occupancy.
 PLAN = TritonKernel(entry_point(plan_jobs), num_warps=2, maxnreg=96)
 SCAN = TritonKernel(scan_logits, num_warps=SCAN_WARPS.value, maxnreg=80)
-PICK = TritonKernel(pick_tokens, num_warps=WARPS.value, maxnreg=128)
-REPORT = TritonKernel(report_nodes, num_warps=WARPS.value, maxnreg=128)
+PICK = _JobKernel(pick_tokens)
+REPORT = _JobKernel(report_nodes)
 WALK = TritonKernel(walk_trees, num_warps=1)
 
 WAVE_ENDS = (2, 6, 16)
