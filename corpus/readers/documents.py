@@ -181,7 +181,7 @@ class DocumentFinder:
                     found += new.texts()
             elif exchange.text:
                 found.append(exchange.text)
-            for message, ids, _, _ in exchange.responses or ():
+            for message, ids, *_ in exchange.responses or ():
                 if ids and (self._prefer_ids or message is None):
                     found += _split_ids(ids)
                 elif message:

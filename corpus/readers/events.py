@@ -5,33 +5,22 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
-from draftgram.corpus.readers.endings import REASON_FIELDS
-from draftgram.corpus.readers.fields import (
-    MissingField,
-    as_object,
-    first,
-    first_filled,
-    follow,
-    objects,
-    unpacked,
-)
+from draftgram.corpus.readers.fields import as_object, objects, unpacked
 from draftgram.corpus.readers.streams import starts, stream_of
 
 DONE = "[DONE]"
 """The data with which OpenAI ends a stream."""
 
-_LAST_FIELDS = (*REASON_FIELDS, "completionReason", "stop_type", "is_finished", "generated_text")
-_TYPE_FIELDS = ("type", "event", "event_type", "object")
-_PIECE_TYPE = re.compile(r"[-_.]delta$|[-.]chunk$|^stream[-_.](start|end)$")
-_FEWEST_WORDS, _PIECE_CHARS = 3, 16
 _DECODER = json.JSONDecoder()
 _NO_SPACE = re.compile(r"\S")
 _FIELD = r"(?:data|event|id|retry|):"
 _STARTS_WITH_FIELD = re.compile(rf"[\s\ufeff]*{_FIELD}")
-_WIRE_START = re.compile(rf"[\s\ufeff]*(?:[{{[]|{_FIELD}|b?['\"]|\w+\(id=|\w:)")
+# JSON or a Python literal, be it cut or quoted; a printed object; a value behind a one-letter code.
+_STRUCTURE = r"""(?:b?['"])?(?:\{|\[\s*(?:[{[('"]|b['"]|\d+,)|\[?\w+\(\w+=|\w:["{[])"""
+_STRUCTURED = re.compile(rf"[\s\ufeff]*{_STRUCTURE}")
+_WIRE_START = re.compile(rf"[\s\ufeff]*(?:{_STRUCTURE}|(?:b?['\"])?{_FIELD})")
 _KEEP_ALIVE = re.compile(r"\bping\b|keep.?alive|processing|waiting", re.IGNORECASE)
 _OTHER_LINE = re.compile(rf"^(?!{_FIELD})\S", re.MULTILINE)
 # HTTP's own lines, and the end of an event whose start is lost.
@@ -43,11 +32,9 @@ _MANGLED_STARTS = [
         # Python's print of an SDK's object, and a stream that was quoted once more.
         r"(ChatCompletion|ModelResponse)\w*\(id=['\"]|\w+\(id=['\"](cmpl-|resp_|msg_)",
         r"b?['\"](data: ?\{|event: )",
-        # Values behind a code for their kind, one to a line, as the Vercel AI SDK streams them.
-        r'(?:[\da-k]:["{[][^\n]*[]}"]\n){2}',
-        # A body or a message that was cut, or printed as a dict.
+        # A body or OpenTelemetry's message that was cut, or printed as a dict.
         r"\[?\s*\{.{0,300}?\Wobject\W: ?\W(chat\.completion|text_completion|response)",
-        r"\[?\s*\{((?!role\W:).){0,300}role\W: ?\W(assistant|model)\W,\s*\W(parts|content)\W",
+        r"\[?\s*\{((?!role\W:).){0,300}role\W: ?\W(assistant|model)\W,\s*\Wparts\W: ?\[",
     )
 ]
 
@@ -55,6 +42,11 @@ _MANGLED_STARTS = [
 def is_prose(text: str) -> bool:
     """Whether it starts as no wire format does, which spares most answers the tests for that."""
     return "\ndata:" not in text and not _WIRE_START.match(text)
+
+
+def is_structured(text: str) -> bool:
+    """Whether it may as well be an unknown API's body or stream as a model's own words."""
+    return bool(_STRUCTURED.match(text)) or "\ndata: {" in text or text.startswith("data: {")
 
 
 def is_mangled(text: str) -> bool:
@@ -108,13 +100,12 @@ def events_in(value: str | list[Any]) -> list[Any]:
 
 
 def is_stream(value: str | list[Any], events: list[Any]) -> bool:
-    """Whether it surely is one, of a known kind or not."""
+    """Whether it is one of a known kind, or is unmistakably server-sent events."""
     found = objects(events)
     text = value if isinstance(value, str) else _joined_lines(value)
     if not starts_like_events(text):
-        is_known = stream_of(found) if isinstance(value, list) else any(map(starts, found))
-        return bool(is_known or (events and _flows(events, found)))
-    if stream_of(found) or _flows(events, found):
+        return bool(stream_of(found)) if isinstance(value, list) else any(map(starts, found))
+    if stream_of(found):
         return True
     # An answer may start with `data:` too, but not go on as only a stream does.
     text = text.lstrip()
@@ -124,49 +115,12 @@ def is_stream(value: str | list[Any], events: list[Any]) -> bool:
     return bool(is_framed) and not _OTHER_LINE.search(text)
 
 
-def may_be_wire(value: Any, events: list[Any]) -> bool:
-    """Whether a text, here unpacked, could as well be an unknown API's stream or body."""
-    if isinstance(value, str):
-        return len(objects(events)) > 1
-    return any(map(_is_ending, objects(value)))
-
-
-def joined_pieces(stream: Any, path: str) -> str | None:
-    """The texts at this path in each event, as one. None if no event has any."""
-    pieces = []
-    for event in events_in(stream) if isinstance(stream, str | list) else ():
-        with suppress(MissingField):
-            pieces.append(follow(event, path) if path else event)
-    texts = [piece for piece in pieces if isinstance(piece, str) and piece != DONE]
-    return "".join(texts) if texts else None
-
-
 def _joined_lines(items: list[Any]) -> str:
     """Empty unless they are a stream's lines, or the network's chunks of it."""
     if not all(isinstance(item, str) for item in items):
         return ""
     text = "".join(items) if any(item.endswith("\n") for item in items) else "\n".join(items)
     return text if starts_like_events(text) else ""
-
-
-def _is_ending(event: dict[str, Any]) -> bool:
-    return bool(first_filled(event, _LAST_FIELDS)) or "token" in str(as_object(event.get("usage")))
-
-
-def _flows(events: list[Any], found: list[dict[str, Any]]) -> bool:
-    """Whether events of no known kind show what neither data nor a list of answers does."""
-    if found[1:] and (DONE in events or (_is_ending(found[-1]) and not _is_ending(found[0]))):
-        return True
-    if found[1:] and any(_PIECE_TYPE.search(str(first(e, _TYPE_FIELDS))) for e in found):
-        return True
-    # Tokens bring the space before a word with them, but the first has none.
-    columns = ([event.get(key) for event in found] for key in found[0]) if found else [events]
-    for column in columns:
-        spaced = [text.startswith(" ") for text in column if isinstance(text, str) and text]
-        is_short = len("".join(map(str, column))) < _PIECE_CHARS * len(column)
-        if sum(spaced) >= max(_FEWEST_WORDS, len(spaced) / 3) and not spaced[0] and is_short:
-            return True
-    return False
 
 
 def _unwrapped(event: Any) -> Any:

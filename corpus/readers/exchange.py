@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from draftgram.corpus.readers.fields import as_object, first
-from draftgram.corpus.readers.messages import Doubt, Message, read_messages, read_tools
-from draftgram.corpus.readers.responses import Response
+from draftgram.corpus.readers.messages import Message, read_messages, read_tools
+from draftgram.corpus.readers.responses import SEVERAL, STRUCTURED, Response
 
 CONTINUES = "continue_final_message"
 """The option by which a request says whether its last message is a prefill."""
@@ -18,7 +18,7 @@ _GROUPS = frozenset(("model_parameters", "sampling_params", "toolConfig", "confi
 _OPTIONS = frozenset(
     (
         *("chat_template_kwargs", "prediction", "response_format", "text", "structured_outputs"),
-        *("guided_json", "json_schema", "schema", CONTINUES),
+        *("guided_json", "json_schema", "schema", "n", CONTINUES),
     )
 )
 
@@ -45,6 +45,8 @@ class Exchange:
     """The chat is complete, so its last message awaits no response."""
     unknown: list[str] = field(default_factory=list)
     """The names of what was left out of the record, apart from its messages."""
+    expected: tuple[str, ...] = ()
+    """The assumptions about its responses that the request bears out."""
 
     @property
     def has_prompt(self) -> bool:
@@ -61,33 +63,38 @@ class Exchange:
 class LeftOut(Counter[str]):
     """Counts what the reader does not know, by name."""
 
+    def __init__(self) -> None:
+        self.assumed: Counter[str] = Counter()
+        """The responses that were read on an assumption."""
+
     def add(self, exchange: Exchange) -> None:
         names = exchange.unknown[:]
         for message in exchange.messages or ():
             names += message.unknown
         for response in exchange.responses or ():
             names += response.message.unknown if response.message else ()
+            if response.assumption and response.assumption not in exchange.expected:
+                self.assumed[response.assumption] += 1
         for name in names:
-            is_listed = name in self or len(self) < _MAX_NAMES or isinstance(name, Doubt)
-            self[name if is_listed else "others"] += 1
+            self[name if name in self or len(self) < _MAX_NAMES else "others"] += 1
 
-    def notes(self) -> list[str]:
-        def listed(doubts: bool) -> str:
-            counts = (pair for pair in self.most_common() if isinstance(pair[0], Doubt) == doubts)
-            return ", ".join(f"{name} ({count:,})" for name, count in counts)
-
+    def notes(self, is_response_named: bool) -> list[str]:
         notes = []
-        if names := listed(doubts=False):
+        if self:
             notes.append(
-                f"left out what is unknown or missing: {names}. If it holds text, name that with "
-                "--field, --prompt-field or --response-field"
+                f"left out what is unknown or missing: {listed(self)}. If it holds text, name that "
+                "with --field, --prompt-field or --response-field"
             )
-        if names := listed(doubts=True):
+        if self.assumed and not is_response_named:
             notes.append(
-                f"some responses may be an unknown API's stream or body: {names}. If so, name "
-                "their text with --response-field, where NAME.+.KEY joins a stream's pieces"
+                f"{listed(self.assumed)}. If these responses are an API's wire format, name their "
+                "text with --response-field, or join a stream's pieces first"
             )
         return notes
+
+
+def listed(counts: Counter[str], most: int | None = None) -> str:
+    return ", ".join(f"{name} ({count:,})" for name, count in counts.most_common(most))
 
 
 def read_options(exchange: Exchange, record: dict[str, Any], request: dict[str, Any]) -> None:
@@ -117,3 +124,5 @@ def read_options(exchange: Exchange, record: dict[str, Any], request: dict[str, 
         {"type": "object"} if wanted.get("type") == "json_object" else None,
     )
     exchange.schema = next(filter(None, map(as_object, schemas)), None)
+    exchange.expected += (STRUCTURED,) * bool(exchange.schema)
+    exchange.expected += (SEVERAL,) * (request.get("n") not in (None, 1))

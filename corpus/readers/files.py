@@ -9,6 +9,7 @@ from typing import Any, Literal
 from draftgram.corpus.paths import PathLike
 from draftgram.corpus.readers.decoding import Line
 from draftgram.corpus.readers.documents import DocumentFinder
+from draftgram.corpus.readers.exchange import listed
 from draftgram.corpus.readers.fields import BadRecord, Document, text_fault
 from draftgram.corpus.readers.records import NeedsOption, Reader, ReadOptions, Record, reading
 from draftgram.corpus.readers.shapes import Fields
@@ -124,6 +125,8 @@ class _Documents:
 
     def notes(self) -> list[str]:
         counts = self._finder.unanswered
-        causes = ", ".join(f"{cause} ({count:,})" for cause, count in counts.most_common(5))
+        causes = listed(counts, 5)
         unanswered = causes and f"{counts.total():,} request(s) have no response to index: {causes}"
-        return [*filter(None, (unanswered, *self._finder.left_out.notes()))]
+        return [
+            *filter(None, (unanswered, *self._finder.left_out.notes(bool(self._fields.response))))
+        ]

@@ -66,10 +66,10 @@ def json_values(name: str, lines: Iterator[Line]) -> Iterator[Value]:
 
 def _parse_line(text: str) -> Any:
     try:
-        return from_json(text, cache_strings="keys")
+        return from_json(text, allow_inf_nan=False, cache_strings="keys")
     except (ValueError, TypeError):
-        # Only this slower parser takes half a surrogate pair, or deep nesting.
-        return json.loads(text)
+        # Only this slower parser takes half a surrogate pair or deep nesting, and drops NaN.
+        return _DECODER.decode(text)
 
 
 def _is_token_id(value: Any) -> bool:

@@ -50,10 +50,6 @@ _ITEM_TYPES = (
 )
 
 
-class Doubt(str):
-    """Among the names of what is unknown, how something was read that may be wire format."""
-
-
 class ToolCall(NamedTuple):
     name: str
     arguments: str
@@ -76,7 +72,7 @@ class Message:
     call_id: str = ""
     """The call that a tool's message answers."""
     unknown: tuple[str, ...] = ()
-    """The names of what was left out of it, or is in doubt."""
+    """The names of what was left out of it."""
 
     @property
     def content(self) -> str:

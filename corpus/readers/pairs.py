@@ -18,8 +18,7 @@ from draftgram.corpus.readers.conventions import (
     response_of,
 )
 from draftgram.corpus.readers.endings import NoResponse, check_success, ending_of
-from draftgram.corpus.readers.events import joined_pieces
-from draftgram.corpus.readers.exchange import Exchange, read_options
+from draftgram.corpus.readers.exchange import CONTINUES, Exchange, read_options
 from draftgram.corpus.readers.fields import (
     BadRecord,
     MissingField,
@@ -123,12 +122,18 @@ def _amend_responses(
 ) -> None:
     """Takes off a prompt that a response repeats, and adds reasoning that stands beside it."""
     answers = exchange.responses or []
-    if (prompt := exchange.text) and (
-        request.get("echo") or any(response is record.get(k) for k in ("text", "generated_text"))
-    ):
-        for message, *_ in answers:
-            if message and message.content.startswith(prompt):
-                message.parts = [message.content.removeprefix(prompt)]
+    echoed = None
+    if exchange.text:
+        is_own = any(response is record.get(key) for key in ("text", "generated_text"))
+        echoed = exchange.text if is_own or request.get("echo") else None
+    elif exchange.messages and exchange.messages[-1].role == "assistant":
+        # Mistral and DeepSeek mark a prefill so, and Mistral repeats it.
+        if is_prefix := as_object((chat_in(request) or [None])[-1]).get("prefix") is True:
+            exchange.template_options = {**exchange.template_options, CONTINUES: True}
+        echoed = exchange.messages[-1].content if is_prefix or request.get("echo") else None
+    for message, *_ in answers if echoed else ():
+        if echoed and message and message.content.startswith(echoed):
+            message.parts = [message.content.removeprefix(echoed)]
     if exchange.messages and isinstance(thought := first(record, _REASONING_FIELDS), str):
         for message, *_ in answers:
             if message:
@@ -143,6 +148,8 @@ def _amend_responses(
 def _settle_closed_chat(exchange: Exchange, record: dict[str, Any], response: Any) -> None:
     """Beside a chat that ends in an answer, data sets put a copy of it, or the right answer."""
     assert exchange.messages
+    if exchange.template_options.get(CONTINUES):
+        return
     answers = [answer.message.gist() for answer in exchange.responses or () if answer.message]
     if answers == [exchange.messages[-1].gist()] or response is record.get("answer"):
         exchange.responses = exchange.failure = None
@@ -243,13 +250,10 @@ def read_named(record: Any, prompt_path: str | None, response_path: str | None) 
             request = {"prompt": [prompt] if is_message(prompt) else prompt}
     if not response_path:
         return [_exchange(whole, request, response_of(whole, request))]
-    path, is_joined, piece = response_path.partition(".+")
     try:
-        response = follow(record, path)
+        response = follow(record, response_path)
     except MissingField:
         response = None
-    if is_joined and (response := joined_pieces(response, piece.lstrip("."))):
-        response = {"text": response}
     exchange = _exchange(whole, request, {} if response is None else response)
     if response is None:
         exchange.failure = exchange.failure or f"nothing at {response_path}"

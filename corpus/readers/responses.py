@@ -13,7 +13,7 @@ from draftgram.corpus.readers.events import (
     is_mangled,
     is_prose,
     is_stream,
-    may_be_wire,
+    is_structured,
 )
 from draftgram.corpus.readers.fields import (
     BadRecord,
@@ -29,7 +29,6 @@ from draftgram.corpus.readers.fields import (
 )
 from draftgram.corpus.readers.messages import (
     ROLES,
-    Doubt,
     Message,
     absorb,
     is_message,
@@ -47,9 +46,9 @@ ID_FIELDS = (
 )
 _OWN_ID_FIELDS = (*ID_FIELDS, "token_ids")
 _LIST_FIELDS = ("choices", "outputs", "output", "message", "messages")
-_AS_TEXT = Doubt("read as text")
-_AS_SEVERAL = Doubt("read as several answers")
-_AS_ONE = Doubt("several messages read as one answer")
+STRUCTURED = "JSON or the like was taken for the model's own words"
+SEVERAL = "a list was taken for several answers"
+_MERGED = "several messages were taken for one answer"
 
 
 class Response(NamedTuple):
@@ -59,6 +58,8 @@ class Response(NamedTuple):
     """None if the log does not say."""
     is_chat: bool = False
     """Whether it was logged as a chat message, and not as plain text."""
+    assumption: str = ""
+    """How it was read, if it could also be a stream or a body of an unknown API."""
 
 
 class Body(NamedTuple):
@@ -96,9 +97,7 @@ def is_response(record: Object) -> bool:
 
 def unknown_stream(events: list[Object]) -> NoResponse:
     fields = f"; {describe(events[0])}" if events else ""
-    return NoResponse(
-        f"a stream of no known kind: join it with --response-field NAME.+.KEY{fields}"
-    )
+    return NoResponse(f"a stream of no known kind: join its pieces first{fields}")
 
 
 def _is_envelope(value: Any) -> bool:
@@ -149,16 +148,16 @@ def _streamed_responses(logged: list[Any], ending: Ending) -> list[Response]:
 
 
 def _text_responses(text: str, ending: Ending) -> list[Response]:
-    message = Message("assistant", [text] if text else [], "", [])
-    if not is_prose(text):
-        if _is_envelope(packed := unpacked(text)):
-            return read_responses(packed, ending)
-        if is_stream(text, events := events_in(text)):
-            return _streamed_responses(events, ending)
-        if packed is text and is_mangled(text):
-            raise NoResponse("a response object or a stream that is cut, or is no JSON")
-        message.unknown = (_AS_TEXT,) if may_be_wire(packed, events) else ()
-    return [Response(message, None, ending)]
+    if is_prose(text):
+        return [Response(Message("assistant", [text] if text else [], "", []), None, ending)]
+    if _is_envelope(packed := unpacked(text)):
+        return read_responses(packed, ending)
+    if is_stream(text, events := events_in(text)):
+        return _streamed_responses(events, ending)
+    if packed is text and is_mangled(text):
+        raise NoResponse("a response object or a stream that is cut, or is no JSON")
+    assumption = STRUCTURED if is_structured(text) else ""
+    return [Response(Message("assistant", [text]), None, ending, False, assumption)]
 
 
 def _list_responses(values: list[Any], ending: Ending) -> list[Response]:
@@ -171,16 +170,9 @@ def _list_responses(values: list[Any], ending: Ending) -> list[Response]:
         last = as_object(values[-1])
         return [_chat_response(values, ("role" in last and ending_of(last)) or ending)]
     responses = [response for value in values for response in read_responses(value, ending)]
-    loose = [v for v in map(as_object, values) if v and not _is_whole(v)]
-    if loose[1:] and responses and (message := responses[0].message):
-        message.unknown += (_AS_SEVERAL,)
-    return responses
-
-
-def _is_whole(answer: Object) -> bool:
-    """Whether an element of a list shows that it is no piece of a stream."""
-    marks = first(answer, (*_OWN_ID_FIELDS, "generated_text"))
-    return bool(marks or ending_of(answer) or _body_of(answer))
+    if len(values) == 1:
+        return responses
+    return [r._replace(assumption=r.assumption or SEVERAL) for r in responses]
 
 
 def _chat_response(items: list[Any], ending: Ending) -> Response:
@@ -193,15 +185,18 @@ def _chat_response(items: list[Any], ending: Ending) -> Response:
             part.unknown += (f"the role {part.role[:40]!r} in a response",)
         absorb(message, part if part.role == "assistant" else Message("", unknown=part.unknown))
     # The Responses API gives a type to the items of one answer.
-    if sum(part.role == "assistant" for part in parts) > 1 and "type" not in items[-1]:
-        message.unknown += (_AS_ONE,)
-    return Response(message, None, ending, True)
+    is_merged = sum(part.role == "assistant" for part in parts) > 1 and "type" not in items[-1]
+    return Response(message, None, ending, True, _MERGED if is_merged else "")
 
 
-def _object_responses(value: Object, ending: Ending) -> list[Response]:
+def _object_responses(value: Object, ending: Ending, is_choice: bool = False) -> list[Response]:
     check_success(value)
     read = body.read if (body := _body_of(value)) else _read_usual_names
     responses = read(value, ending_of(value) or ending)
+    if not (body or is_choice) and isinstance(text := first(value, TEXT_FIELDS), str):
+        # A logger's own object may hold the body as it was sent.
+        assumption = STRUCTURED if is_structured(text) else ""
+        responses = [r._replace(assumption=r.assumption or assumption) for r in responses]
     if (ids := first(value, _OWN_ID_FIELDS)) and is_id_list(ids) and len(responses) == 1:
         return [responses[0]._replace(ids=token_ids(ids))]
     return responses
@@ -242,7 +237,7 @@ def _read_choices(body: Object, ending: Ending) -> list[Response]:
             return _streamed_responses([body], ending)
     if not choices:
         return _read_usual_names(body, ending)
-    return [r for choice in choices if choice for r in _object_responses(choice, ending)]
+    return [r for choice in choices if choice for r in _object_responses(choice, ending, True)]
 
 
 def _read_gemini(body: Object, ending: Ending) -> list[Response]:

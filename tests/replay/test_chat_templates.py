@@ -221,6 +221,22 @@ def test_a_call_that_was_cut_off_ends_at_the_cut(with_template, name):
     assert turn.response.endswith("Bl") and "input" not in turn.response
 
 
+@pytest.mark.parametrize("name", ["qwen3_6", "glm4moe", "gptoss", "llama3_1", "gemma4_v5"])
+@pytest.mark.parametrize("half", ["\\", r"\u00", r"\ud83d", r"\ud83d\ude"])
+def test_a_call_that_was_cut_within_an_escape_keeps_its_text(with_template, name, half):
+    chat = [user("Bled?"), cut_call(r'{"lake": "\\u Bl' + half)]
+    (turn,) = ChatTemplate(with_template(name)).render(chat, turns_of(chat, TOOLS, True))
+    assert turn.response.endswith(r"\u Bl")
+
+
+@pytest.mark.parametrize("name", ["gemma4", "deepseekv4_1_flash", "qwen3"])
+def test_a_call_that_was_cut_off_starts_as_the_whole_one(with_template, name):
+    chats = [user("Bled?"), cut_call('{"lake": "Bl')], [user("Bled?"), answer("", "Bled")]
+    template = ChatTemplate(with_template(name))
+    (cut,), (whole,) = (template.render(chat, turns_of(chat, TOOLS, True)) for chat in chats)
+    assert whole.response.startswith(f"{cut.response}ed")
+
+
 @pytest.mark.parametrize(
     ("name", "said", "prompt_end", "written", "guesses"),
     [
@@ -240,6 +256,39 @@ def test_a_response_goes_on_from_its_prefill(
     (request,) = encoder.chat_requests(logged)
     assert tokenizer.decode(request.prompt).endswith(prompt_end)
     assert (tokenizer.decode(request.response), encoder.approximated.total()) == (written, guesses)
+
+
+GOES_ON = {"continue_final_message": True}
+
+
+@pytest.mark.parametrize(
+    ("prefill", "said", "response", "written", "guesses"),
+    [
+        ({"content": "It is"}, {**GOES_ON, "echo": True}, {"content": "It is deep."}, " deep.", 0),
+        ({"content": "It is", "prefix": True}, {}, {"content": "It is deep."}, " deep.", 0),
+        ({"content": "It is", "prefix": True}, {}, {"content": " deep."}, " deep.", 0),
+        ({"content": "ha"}, GOES_ON, {"content": "ha"}, "ha", 0),
+        (
+            {"content": "<think>\nOkay"},
+            GOES_ON,
+            {"content": "42", "reasoning_content": ", so."},
+            ", so.\n</think>\n\n42",
+            0,
+        ),
+        ({"content": "It is"}, GOES_ON, {"content": ".", "reasoning": " deep"}, " deep.", 1),
+    ],
+)
+def test_a_prefill_may_be_echoed_or_open_reasoning(
+    with_template, prefill, said, response, written, guesses
+):
+    tokenizer = with_template("qwen3")
+    chat = [{"role": "user", "content": "Bled?"}, {"role": "assistant", **prefill}]
+    record = {"request": {"messages": chat, **said}, "response": {"message": response}}
+    encoder = Encoder(tokenizer, pytest.fail)
+    (request,) = encoder.chat_requests(read_record(record, Fields()))
+    assert tokenizer.decode(request.prompt).endswith(prefill["content"])
+    assert tokenizer.decode(request.response) == f"{written}<|im_end|>"
+    assert encoder.approximated.total() == guesses
 
 
 @pytest.mark.parametrize("name", SOURCES)

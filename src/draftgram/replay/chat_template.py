@@ -95,7 +95,7 @@ class ChatTemplate:
             if turn.is_prefilled and not turn.options.get(CONTINUES):
                 found.add("an answer that ends a request is taken for a prefill")
             try:
-                given, text = _written(chat, turn, write)
+                given, text = _written(chat, turn, write, found)
             except Refused as error:
                 yield error
             else:
@@ -111,13 +111,27 @@ class ChatTemplate:
         return []
 
 
-def _written(chat: list[Message], turn: Turn, write: Callable[[Message], str]) -> tuple[str, str]:
+def _written(
+    chat: list[Message], turn: Turn, write: Callable[[Message], str], causes: set[str]
+) -> tuple[str, str]:
     """The part of the turn that its request gave, and the part that the model wrote."""
     message, prefill = chat[turn.place], chat[turn.place - 1]
     if not turn.is_prefilled:
         return "", write(message)
-    text = write(replace(prefill, parts=prefill.parts + message.parts, calls=message.calls))
-    given = shared_length(text, write(replace(prefill, parts=[*prefill.parts, _NO_TEXT])))
+    opening, _, thought = prefill.content.partition("<think>")
+    if message.reasoning and not opening.strip() and "</think>" not in thought:
+        thought = prefill.reasoning + thought.removeprefix("\n")
+        whole = replace(message, reasoning=thought + message.reasoning)
+        other = replace(message, reasoning=thought + _NO_TEXT)
+    else:
+        if message.reasoning:
+            causes.add("reasoning that follows a prefilled answer is played as its text")
+        whole = replace(
+            prefill, parts=[*prefill.parts, message.reasoning, *message.parts], calls=message.calls
+        )
+        other = replace(prefill, parts=[*prefill.parts, _NO_TEXT])
+    text = write(whole)
+    given = shared_length(text, write(other))
     return text[:given], text[given:]
 
 

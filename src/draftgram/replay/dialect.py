@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -27,6 +28,8 @@ _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "descripti
 _TOOL = {"type": "function", "function": {"name": "f", "description": "?", "parameters": _SCHEMA}}
 # Mistral's templates take call ids of this length only, and servers shorten them to fit.
 _CALL_ID_CHARS = 9
+# Whole escapes are matched too, so that an escaped backslash starts none.
+_ESCAPE = re.compile(r"(?:\\u[dD][89abAB]\w\w)?(?:\\(?:u\w{0,3})?)?\Z|(\\.)")
 
 
 class Refused(Exception):
@@ -51,9 +54,7 @@ class Dialect:
             self._wants_parts = self._shows(plain, ASKED, SAID)
         self._no_content: str | None = ""
         self._writes_calls = self._find_form_of_calls()
-        as_text = self._calling([CALL._replace(arguments=f'"{OTHER}')], as_text=True)
-        written = self.probe([QUESTION, as_text])
-        self._takes_text_arguments = f'"{OTHER}' in written and f'\\"{OTHER}' not in written
+        self._takes_text_arguments = self._probe_text_arguments()
         both = self._calling([CALL, ToolCall(SAID, "{}", "2")])
         self._writes_parallel_calls = self._shows([QUESTION, both], CALLED, SAID)
         thinking = {**self._calling([CALL]), **_reasoning(THOUGHT)}
@@ -149,10 +150,11 @@ class Dialect:
     def continued(self, call: ToolCall, mark: str) -> ToolCall:
         """A call that was cut off, as it might have gone on. Two marks differ right at the cut."""
         if not self._takes_text_arguments:
+            start = _ESCAPE.sub(r"\1", call.arguments) or "{"  # Half an escape spells nothing.
             # It was cut within a string, which may be a key, or else between two values.
             for ending in (f'{mark}"', ""):
                 with suppress(ValueError):
-                    value = from_json((call.arguments or "{") + ending, allow_partial=True)
+                    value = from_json(start + ending, allow_partial=True)
                     if isinstance(value, dict):
                         more = {} if mark in as_json(value) else {mark: ""}
                         return call._replace(arguments=as_json(value | more))
@@ -185,6 +187,15 @@ class Dialect:
                 return True
         self._wants_null_content = False
         return False
+
+    def _probe_text_arguments(self) -> bool:
+        """Many templates echo a string, but only some write it as they would the object."""
+        whole, broken = (
+            self.probe([QUESTION, self._calling([call], as_text=True)])
+            for call in (CALL, CALL._replace(arguments=f'"{OTHER}'))
+        )
+        is_echoed = f'"{OTHER}' in broken and f'\\"{OTHER}' not in broken
+        return is_echoed and whole == self.probe([QUESTION, self._calling([CALL])])
 
     def _probe_role(self, after: str, role: str) -> bool:
         chat = self.chat_ending_in(after)

@@ -92,7 +92,7 @@ class Encoder:
         context, known_chars = SharedPrompts(), 0
         for exchange in chain:
             assert exchange.responses
-            message, ids, ending, _ = exchange.responses[0]
+            message, ids, ending, *_ = exchange.responses[0]
             if ids is None:
                 assert message is not None
                 text = "".join(message.texts())
@@ -135,7 +135,7 @@ class Encoder:
             chat += exchange.messages[known:]
             is_cut_off = is_prefilled = False
             if exchange.responses:
-                message, _, ending, _ = exchange.responses[0]
+                message, _, ending, *_ = exchange.responses[0]
                 assert message is not None
                 is_prefilled = _is_prefilled(chat, message, exchange)
                 chat.append(message)
@@ -170,7 +170,8 @@ class Encoder:
 
 
 def _is_prefilled(chat: list[Message], response: Message, exchange: Exchange) -> bool:
-    """A response that reasons, or follows a call, has had a turn of its own."""
-    if len(chat) < 2 or chat[-1].role != "assistant" or chat[-1].calls or response.reasoning:
+    """Unless the request says otherwise, a response that reasons has had a turn of its own."""
+    if len(chat) < 2 or chat[-1].role != "assistant" or chat[-1].calls:
         return False
-    return exchange.template_options.get(CONTINUES) is not False
+    said = exchange.template_options.get(CONTINUES)
+    return not response.reasoning if said is None else bool(said)

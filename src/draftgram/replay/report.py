@@ -14,6 +14,9 @@ def describe_replay(report: Mapping[str, Any]) -> Iterator[str]:
         "with {nodes_per_step:.1f} nodes".format(**report)
     )
     yield "{requests:,} requests, {tokens:,} tokens, {steps:,} steps".format(**report)
+    for outcome in ("approximated", "skipped"):
+        for cause, count in report[outcome].items():
+            yield f"{outcome} {count:,}: {printable(cause)}"
     for source, counts in report["sources"].items():
         if counts["offered"]:
             yield f"  {source:10}{counts['accepted']:>11,} of {counts['offered']:,} drafts accepted"
@@ -23,9 +26,6 @@ def describe_replay(report: Mapping[str, Any]) -> Iterator[str]:
     yield "{prompt_tokens:,} prompt tokens, whose prefill drafts do not speed up".format(**report)
     microseconds = 1e6 * report["drafting_seconds_per_step"]
     yield f"drafting took {microseconds:,.0f} us for each step of the batch, on {report['device']}"
-    for outcome in ("approximated", "skipped"):
-        for cause, count in report[outcome].items():
-            yield f"{outcome} {count:,}: {printable(cause)}"
     if report.get("refused_schemas") or report.get("refused_responses"):
         yield (
             "without a grammar: {refused_schemas} requests whose schema did not compile, "

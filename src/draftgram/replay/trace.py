@@ -45,7 +45,8 @@ class Log:
 
     Attributes:
         skipped: The requests that the last pass left out, by cause.
-        approximated: Those that it put into a form that the chat template lacks.
+        approximated: Those that it read on an assumption, or put into a form that the chat
+            template lacks.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Log:
         try:
             with closing(Joiner[Entry]()) as joiner:
                 self._gather(chain.from_iterable(map(reader.read, self._paths)), joiner)
+                self.approximated.update(interpreter.left_out.assumed)
                 for entries in joiner.chains():
                     if (conversation := self._conversation(entries)).requests:
                         empty = False
@@ -81,7 +83,9 @@ class Log:
             raise CorpusError(
                 f"cannot sort the log in a temporary file (TMPDIR): {error}"
             ) from None
-        left_out = printable("; ".join(interpreter.left_out.notes()))
+        left_out = printable(
+            "; ".join(interpreter.left_out.notes(bool(self._options.response_field)))
+        )
         if empty:
             causes = "".join(
                 f"; skipped {n:,}: {cause}" for cause, n in self.skipped.most_common(3)

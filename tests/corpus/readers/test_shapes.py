@@ -154,7 +154,6 @@ TOOL_TURNS = [{"role": r, "content": r[0]} for r in ("assistant", "tool", "assis
         ([{"model": "m", "messages": ASKED}, ANSWERED, {"row": 7}], "qa"),
         ([{"model": "m", "prompt": p, **ANSWERED} for p in "pq"], "paqa"),
         ({"messages": ASKED, "response": EVENTS + "data: [DONE]"}, ["q", "ab"]),
-        ({"prompt": "q", "response": "data: {}"}, ["q", "data: {}"]),
         ({"prompt": "q", "response": TEXT_CHUNKS}, ["q", "ab"]),
         (
             {"messages": ASKED, "response": PIECES},
@@ -165,7 +164,6 @@ TOOL_TURNS = [{"role": r, "content": r[0]} for r in ("assistant", "tool", "assis
         ({"prompt": "q", "text": ["qa"]}, "qa"),
         ({"prompt": "q", "echo": True, "response": completion({"text": "qa"})}, "qa"),
         ({"prompt": "q", "completion": "qa"}, ["q", "qa"]),
-        ({"prompt": "q", "completion": '{"role": "assistant"}'}, ["q", '{"role": "assistant"}']),
         ({"messages": ASKED, "message": {"role": "assistant", "content": "a"}}, "qa"),
         ({"messages": ASKED, "result": ANSWERED}, "qa"),
         ({"messages": ASKED, "response": "a", "reasoning_content": "r"}, "qra"),

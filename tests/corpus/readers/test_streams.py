@@ -5,6 +5,7 @@ import json
 import pytest
 
 import draftgram as dg
+from draftgram.corpus.readers.responses import STRUCTURED
 from draftgram.replay.trace import Log
 from tests.corpus.file_tools import jsonl, read_texts, write
 
@@ -182,7 +183,7 @@ def test_an_unknown_event_is_named_and_an_error_fails_the_request(answer, api):
 
 def test_a_stream_of_an_unknown_kind_is_never_text(answer):
     for stream in (sent([{"token": "a"}, {"token": "b"}]), "data: a\n\ndata: b\n\n"):
-        with pytest.warns(UserWarning, match="stream of no known kind.*--response-field"):
+        with pytest.warns(UserWarning, match="stream of no known kind: join its pieces first"):
             assert answer(stream) == []
     with pytest.warns(UserWarning, match="no response found"):
         assert answer(": keep-alive\n\n") == []
@@ -191,25 +192,8 @@ def test_a_stream_of_an_unknown_kind_is_never_text(answer):
 @pytest.mark.parametrize(
     "text",
     [
-        ":)",
-        f"Like so:\n```\n{sent(STREAMS['chat'][:3])}```",
-        ": yes\n\n",
-        "id: 4\ndata: 7",
-        'data: {"a": 1}\nis one event.',
-        json.dumps([{"word": word, "type": "text_chunk"} for word in ("up", "the", "hill", "we")]),
-        "data: hello\n\n",
-        "id: processing\n\n",
-        'data: [1, 2]\ndata: {"a": 1}',
-        f"Example:\n{sent(STREAMS['chat'])}",
-        f"It looks like this.\n{sent(STREAMS['chat'])}",
-        json.dumps([{"response": "a", "done": True}]),
-        json.dumps([{"type": "response.header"}]),
-        json.dumps({"promptFeedback": "Too long."}),
-        json.dumps({"choices": [{"text": "Oslo"}, {"text": "Bergen"}], "outputs": [1]}),
-        json.dumps({"type": "function_call", "id": 1, "name": "f"}),
-        json.dumps({"role": "model", "parts": ["wing"]}),
-        str([*ASKED, {"role": "assistant", "content": "a"}]),
-        "Message(id='1', body='a')",
+        *(":)", ": yes\n\n", "id: 4\ndata: 7", "data: hello\n\n", "id: processing\n\n"),
+        *("[1] Smith", "[a link](to)", '"Yes," she said.', "print(1)"),
     ],
 )
 def test_an_answer_may_look_a_little_like_wire_format(answer, text):
@@ -217,66 +201,71 @@ def test_an_answer_may_look_a_little_like_wire_format(answer, text):
 
 
 WORDS = ["The", " tide", " turns", " at", " noon"]
-UNKNOWN = {
-    "ending": [{"text": "The tide"}, {"text": " turns at noon", "finish_reason": "done"}],
-    "usage": [{"text": "The tide turns at noon"}, {"usage": {"tokens": 5}}],
-    "types": [{"event": "text-delta", "text": t} for t in ("The tide turns", " at noon")],
-    "words": [{"text": word} for word in WORDS],
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("sign", UNKNOWN)
-def test_an_unknown_stream_is_counted_and_the_flag_that_is_named_reads_it(tmp_path, sign, form):
-    record = {"messages": ASKED, "response": FORMS[form](UNKNOWN[sign])}
-    path = write(tmp_path / "log.jsonl", jsonl(record))
-    with pytest.warns(UserWarning, match=r"no known kind.*NAME\.\+\.KEY.*'text'.*\(1\)"):
-        assert read_texts(path) == ["Tide?"]
-    assert read_texts(path, response_field="response.+.text") == ["Tide?", "".join(WORDS)]
-
-
-def test_a_replay_counts_what_is_or_may_be_an_unknown_stream(tmp_path, tokenizer):
-    responses = jsonl(*UNKNOWN["words"]), jsonl({"a": 1}, {"a": 2})
-    records = ({"messages": ASKED, "response": response} for response in responses)
-    log = Log(write(tmp_path / "a.jsonl", jsonl(*records)), tokenizer)
-    with pytest.warns(UserWarning, match=r"may be .* read as text \(1\)"):
-        assert len(list(log)) == log.skipped.total() == 1
-
-
-def test_bare_pieces_are_a_stream_and_whole_answers_are_not(tmp_path, answer):
-    with pytest.warns(UserWarning, match="no known kind"):
-        assert answer(WORDS) == []
-    assert read_texts(tmp_path / "log.jsonl", response_field="response.+")[1] == "".join(WORDS)
-    with pytest.warns(UserWarning, match=r"nothing at response\.\+\.text \(1\)"):
-        read_texts(tmp_path / "log.jsonl", response_field="response.+.text")
-    assert answer(WORDS[1:]) == WORDS[1:]
-    assert answer({"choices": UNKNOWN["words"]}) == WORDS
-    for mark in ({"finish_reason": "stop"}, {"meta_info": {}}, {"token_ids": [1]}):
-        assert answer([{"text": text, **mark} for text in "ab"]) == ["a", "b"]
+TOKENS = [{"token": {"text": word}} for word in WORDS]
+TITAN = json.dumps({"results": [{"outputText": "Hi", "completionReason": "FINISH"}]})
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        '{"a": 1}\n{"a": 2}',
-        '\ufeff{"a": 1}{"a": 2}{"a',
-        'data: {"a": 1}\ndata: {"a": 2}\nare two events.',
+        # Streams and bodies of unknown APIs.
+        *(json.dumps(TOKENS), str(TOKENS), jsonl(*TOKENS), json.dumps(TOKENS)[:-9], TITAN),
+        *(json.dumps(WORDS), str(["你好", "我"]), "[5, 6, 7]", json.dumps(TITAN)),
+        json.dumps([{"text": ["Hello"]}, {"text": ["Hello there"]}]),
+        json.dumps({"outputs": [{"text": "Hi", "stop_reason": "stop"}]}),
+        json.dumps({"model_name": "m", "model_version": "1", "text_output": "Hi"}),
+        *('f:{"messageId": "1"}\n0:"a"\n0:"b"', "Message(id='1', body='a')"),
+        *('\ufeff{"a": 1}{"a": 2}{"a', str({"role": "assistant", "content": "a"})),
+        # Answers that resemble them.
+        *("data: {}", '{"role": "assistant"}'),
+        json.dumps([{"task": "a", "is_finished": False}, {"task": "b", "is_finished": True}]),
+        json.dumps([{"stop_reason": None}, {"stop_reason": "jam"}]),
+        json.dumps([{"type": "price_delta"}, {"event": "stream_start"}]),
+        *(json.dumps([{"type": "response.header"}]), json.dumps({"promptFeedback": "Too long."})),
         jsonl({"response": "a", "done": False}, {"response": "b", "done": True}),
-        json.dumps({"stopReason": "done", "output": "a"}),
-        json.dumps({"reply": "a", "usage": {"tokens": 1}}),
+        json.dumps({"choices": [{"text": "Oslo"}, {"text": "Bergen"}], "outputs": [1]}),
+        json.dumps({"type": "function_call", "id": 1, "name": "f"}),
+        json.dumps({"role": "model", "parts": ["wing"]}),
+        *('data: {"a": 1}\nis one event.', 'data: [1, 2]\ndata: {"a": 1}'),
+        *(f"Example:\n{sent(STREAMS['chat'])}", f"It looks like this.\n{sent(STREAMS['chat'])}"),
     ],
 )
-def test_an_answer_that_could_be_wire_format_is_read_and_counted(answer, text):
-    with pytest.warns(UserWarning, match=r"may be .* read as text \(1\).*--response-field"):
-        assert answer(text) == [text]
+def test_a_structured_answer_is_read_and_counted(answer, text):
+    for response in (text, {"text": text}):
+        with pytest.warns(UserWarning, match=r"model's own words \(1\).*--response-field"):
+            assert answer(response) == [text]
+    assert answer({"choices": [{"text": text}]}) == [text]
 
 
 @pytest.mark.parametrize(
-    ("more", "how"), [({}, "as several answers"), ({"role": "assistant"}, "as one answer")]
+    "texts", [WORDS, ["你好", "我"], ["\nParis", " Paris.", " Lyon", " Paris"]]
 )
-def test_a_list_that_could_be_pieces_or_answers_is_read_and_counted(answer, more, how):
-    with pytest.warns(UserWarning, match=rf"may be .* read {how} \(1\).*--response-field"):
-        assert answer([{"text": text, **more} for text in "ab"]) == ["a", "b"]
+def test_a_list_is_read_as_several_answers_and_counted(answer, texts):
+    parts = [{"text": text} for text in texts]
+    for response in (texts, parts, [{"outputs": [part]} for part in parts]):
+        with pytest.warns(UserWarning, match=rf"several answers \({len(texts)}\).*join a stream"):
+            assert answer(response) == texts
+    assert answer({"choices": parts}) == texts
+    assert answer([{"type": "text", **part} for part in parts]) == texts
+    with pytest.warns(UserWarning, match=r"taken for one answer \(1\)"):
+        assert answer([{"role": "assistant", **part} for part in parts]) == texts
+
+
+def test_what_a_request_asks_for_or_a_user_names_is_no_assumption(tmp_path):
+    def read(options, response, **fields):
+        record = {"prompt": "q", "response": response, **options}
+        return read_texts(write(tmp_path / "a.jsonl", jsonl(record)), **fields)[1:]
+
+    assert read({"response_format": {"type": "json_object"}}, TITAN) == [TITAN]
+    assert read({"sampling_params": {"n": 5}}, WORDS) == WORDS
+    assert read({}, TITAN, response_field="response") == [TITAN]
+    assert read({}, TITAN, response_field="response.results.0.outputText") == ["Hi"]
+
+
+def test_a_replay_reports_its_assumptions_even_about_a_named_field(tmp_path, tokenizer):
+    records = ({"prompt": "q", "raw": raw} for raw in (json.dumps(TOKENS), sent(TOKENS), "Hi"))
+    log = Log(write(tmp_path / "a.jsonl", jsonl(*records)), tokenizer, response_field="raw")
+    assert (len(list(log)), log.skipped.total(), log.approximated) == (2, 1, {STRUCTURED: 1})
 
 
 @pytest.mark.parametrize("texts", [("Hi", "Hi you"), ("Hi", " you")])
@@ -296,11 +285,9 @@ def test_sglang_streams_the_whole_text_or_its_pieces(answer, texts):
         json.dumps(sent(STREAMS["chat"]).partition("\n\n")[2]),
         sent(STREAMS["chat"])[40:],
         "HTTP/1.1 200 OK\nServer: x\n\n" + sent(STREAMS["Anthropic"]),
-        str({"role": "assistant", "content": "a"}),
         "ChatCompletion(id='c', choices=[])",
-        'f:{"messageId": "1"}\n0:"a"\n0:"b"',
     ],
-    ids=["cut body", "cut messages", "quoted", "no start", "headers", "dict", "object", "codes"],
+    ids=["cut body", "cut messages", "quoted", "no start", "headers", "object"],
 )
 def test_what_is_left_of_a_response_is_no_text(answer, text):
     with pytest.warns(UserWarning, match=r"cut, or is no JSON \(1\)"):
@@ -311,6 +298,12 @@ def test_a_plain_prompts_unknown_stream_fails_alone(tmp_path):
     records = {"prompt": "q", "response": sent([{"token": "a"}])}, {"prompt": "r", "response": "b"}
     with pytest.warns(UserWarning, match="no known kind.*'token'"):
         assert read_texts(write(tmp_path / "log.jsonl", jsonl(*records))) == list("qrb")
+
+
+@pytest.mark.parametrize("layout", ["{0}\n{0}", "[{0},{0}]", "[{0},\n{0}]"])
+def test_an_error_that_is_nan_is_none(tmp_path, layout):
+    text = layout.format('{"prompt": "p", "completion": "c", "error": NaN}')
+    assert read_texts(write(tmp_path / "log.json", text)) == list("pcpc")
 
 
 def test_a_line_that_is_no_event_is_counted(answer):
