@@ -40,7 +40,7 @@ PAIR_FIELDS = (
     *(*PROMPT_FIELDS, *_RESPONSE_FIELDS, *responses.ID_FIELDS),
     *("prompt_token_ids", "prompt_ids", "labels", "request", "messages", "error"),
 )
-_ANSWERING_FIELDS = frozenset(
+ANSWERING_FIELDS = frozenset(
     (
         *(*responses.RECORD_KEYS, *_RESPONSE_FIELDS, *responses.ID_FIELDS),
         *("result", "message", "text", "content", "token_ids"),
@@ -149,7 +149,7 @@ def request_of(record: dict[str, Any]) -> dict[str, Any]:
 
 def response_of(record: dict[str, Any], request: dict[str, Any]) -> Any:
     """The value that holds the response, which may be the record itself. None if there is none."""
-    if _ANSWERING_FIELDS.isdisjoint(record):
+    if ANSWERING_FIELDS.isdisjoint(record):
         return None
     if is_response(record):
         return record

@@ -48,7 +48,9 @@ def text_lines(name: str, stream: io.BufferedReader, encoding: str | None) -> It
     number = 1
     try:
         for block in paced(iter(lambda: text.read(_BLOCK_CHARS), "")):
-            block += text.readline(_MAX_PART_CHARS)
+            # Counting only here spares a pass over the rest of a long line.
+            ends = block.count("\n")
+            block += (rest := text.readline(_MAX_PART_CHARS))
             is_sound = _BAD_BYTES not in block and "\0" not in block
             # The lines before a fault are still read.
             for part in [block] if is_sound else io.StringIO(block):
@@ -57,7 +59,7 @@ def text_lines(name: str, stream: io.BufferedReader, encoding: str | None) -> It
                 if "\0" in part:
                     raise CorpusError(f"{name}, line {number}: a NUL character, which is not text")
                 yield number, part.lstrip("\ufeff") if number == 1 else part
-                number += part.count("\n")
+                number += ends + rest.endswith("\n") if is_sound else part.count("\n")
     except UnicodeError:
         raise CorpusError(
             f"{name}, line {number}: not valid {encoding.removesuffix('-sig').upper()}: save the "

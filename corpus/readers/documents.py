@@ -49,7 +49,7 @@ class DocumentFinder:
 
     def documents(self, value: Any) -> Iterable[Document]:
         if isinstance(value, str):
-            return (value,)
+            return [value]
         if isinstance(value, dict):
             if _NOT_PLAIN.isdisjoint(value) and not self._is_named:
                 return self._plain_documents(value)
@@ -181,7 +181,7 @@ class DocumentFinder:
                     found += new.texts()
             elif exchange.text:
                 found.append(exchange.text)
-            for message, ids, *_ in exchange.responses or ():
+            for message, ids, _, _, _ in exchange.responses or ():
                 if ids and (self._prefer_ids or message is None):
                     found += _split_ids(ids)
                 elif message:

@@ -15,7 +15,7 @@ OUTCOME_FIELDS = frozenset(
         *("status", "status_code", "statusCode", "success"),
     )
 )
-_ENDING_FIELDS = frozenset((*REASON_FIELDS, "meta_info", "finished", "status"))
+ENDING_FIELDS = frozenset((*REASON_FIELDS, "meta_info", "finished", "status"))
 _FAILED_STATUSES = ("failure", "failed", "error", "errored", "cancelled", "canceled", "expired")
 _CUTTING_REASONS = (
     *("length", "max_tokens", "stop_sequence", "content_filter", "content_filtered", "safety"),
@@ -56,7 +56,7 @@ def check_success(record: dict[str, Any]) -> None:
 
 def ending_of(choice: dict[str, Any]) -> Ending:
     """Raises NoResponse if the generation was broken off."""
-    if _ENDING_FIELDS.isdisjoint(choice):
+    if ENDING_FIELDS.isdisjoint(choice):
         return None
     reason = first(choice, REASON_FIELDS) or as_object(choice.get("meta_info")).get("finish_reason")
     # A stop string ends a response before the model has written its end token.

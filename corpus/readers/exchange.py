@@ -70,11 +70,13 @@ class LeftOut(Counter[str]):
     def add(self, exchange: Exchange) -> None:
         names = exchange.unknown[:]
         for message in exchange.messages or ():
-            names += message.unknown
-        for response in exchange.responses or ():
-            names += response.message.unknown if response.message else ()
-            if response.assumption and response.assumption not in exchange.expected:
-                self.assumed[response.assumption] += 1
+            if message.unknown:
+                names += message.unknown
+        for answer, _, _, _, assumption in exchange.responses or ():
+            if answer and answer.unknown:
+                names += answer.unknown
+            if assumption and assumption not in exchange.expected:
+                self.assumed[assumption] += 1
         for name in names:
             self[name if name in self or len(self) < _MAX_NAMES else "others"] += 1
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any, Literal
 
+from draftgram.corpus.pacing import paced
 from draftgram.corpus.paths import PathLike
 from draftgram.corpus.readers.decoding import Line
 from draftgram.corpus.readers.documents import DocumentFinder
@@ -58,11 +60,11 @@ def read_corpus(
     interpreter = _Documents(options.fields, tokenizer)
     reader = Reader(options, interpreter)
 
-    def documents() -> Iterator[Document]:
+    def documents() -> Iterator[list[Document]]:
         empty = True
-        for document in filter(None, reader.read(path, progress)):
-            empty = False
-            yield document
+        for found in paced(reader.read(path, progress)):
+            empty = empty and not any(found)
+            yield found
         notes = interpreter.notes()
         if empty:
             raise CorpusError("; ".join([f"{path} holds no documents{reader.why_empty()}", *notes]))
@@ -70,7 +72,7 @@ def read_corpus(
         for note in notes:
             warnings.warn(printable(f"{path}: {note}"), stacklevel=2)
 
-    return tokenize(documents(), tokenizer)
+    return tokenize(filter(None, chain.from_iterable(documents())), tokenizer)
 
 
 def tokenize_documents(texts: Iterable[str], tokenizer: Any) -> Iterator[list[int]]:
@@ -79,7 +81,7 @@ def tokenize_documents(texts: Iterable[str], tokenizer: Any) -> Iterator[list[in
         raise CorpusError("documents must be a list of strings, not one string")
 
     def checked() -> Iterator[str]:
-        for number, text in enumerate(texts):
+        for number, text in enumerate(paced(texts)):
             if fault := text_fault(text):
                 raise CorpusError(f"document {number}: {fault}")
             yield text
@@ -88,36 +90,39 @@ def tokenize_documents(texts: Iterable[str], tokenizer: Any) -> Iterator[list[in
 
 
 class _Documents:
-    """Interprets files as a corpus."""
+    """Interprets files as a corpus. A record's documents pass through the reader together."""
 
     def __init__(self, fields: Fields, tokenizer: Any) -> None:
         self._fields = fields
         self._tokenizer, self._has_tokenizer = tokenizer, tokenizer is not None
         self._finder = DocumentFinder(fields, tokenizer)
 
-    def records(self, records: Iterator[Record]) -> Iterator[Document]:
+    def records(self, records: Iterator[Record]) -> Iterator[list[Document]]:
         for record in records:
             try:
-                for document in self._finder.documents(record.value):
+                found = self._finder.documents(record.value)
+                found = found if isinstance(found, list) else list(paced(found))
+                for document in found:
                     if document and isinstance(document, str):
                         if not self._has_tokenizer:
                             raise NeedsOption(f"{record.place}: {_NEEDS_TOKENIZER}")
                         if not document.isascii() and (fault := text_fault(document)):
                             raise BadRecord(fault)
-                    yield document
+                if found:
+                    yield found
             except (BadRecord, RecursionError):
                 # Entering this for every record would take longer than parsing a short one.
                 with reading(record):
                     raise
 
-    def text(self, name: str, lines: Iterator[Line]) -> Iterator[Document]:
+    def text(self, name: str, lines: Iterator[Line]) -> Iterator[list[Document]]:
         for part in split_text(text for _, text in lines):
             # Blank lines at either end do not count, but the first line keeps its indentation.
             first_line = part.rfind("\n", 0, len(part) - len(part.lstrip())) + 1
             if text := part[first_line:].rstrip():
                 if not self._has_tokenizer:
                     raise NeedsOption(f"{name}: {_NEEDS_TOKENIZER}")
-                yield text
+                yield [text]
 
     def recognises(self, value: Any) -> bool:
         list(DocumentFinder(self._fields, self._tokenizer).documents(value))

@@ -56,7 +56,7 @@ def json_values(name: str, lines: Iterator[Line]) -> Iterator[Value]:
                 value = _parse_line(text)
             except (ValueError, RecursionError):
                 rest = block.split("\n", number - start)[-1]
-                yield from paced(_Scanner(name, number, chain([(number, rest)], lines)).values())
+                yield from _Scanner(name, number, chain([(number, rest)], lines)).values()
                 return
             if isinstance(value, list) and value and not _is_token_id(value[0]):
                 yield from ((number, element, number) for element in value)
@@ -154,7 +154,7 @@ class _Scanner:
                 self._fail("a number has too many digits")
         text = self._text[self._at : end]
         self._move_to(end)
-        if _CUT_EMOJI.search(text):
+        if not (char == '"' and value.isascii()) and _CUT_EMOJI.search(text):
             return _DECODER.decode(_CUT_EMOJI_OR_BACKSLASH.sub(lambda found: found[1] or "?", text))
         return value
 

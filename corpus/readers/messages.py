@@ -121,12 +121,13 @@ def read_messages(items: Iterable[Any]) -> list[Message]:
     for item in items:
         usual = _usual_message(item)
         for message in (usual,) if usual else _item_messages(item):
-            is_answer = message.role == "assistant"
-            if is_answer and last and not (last.parts and message.parts):
+            if message.role != "assistant":
+                messages.append(message)
+                last = None
+            elif last and not (last.parts and message.parts):
                 absorb(last, message)
             else:
-                messages.append(message)
-                last = message if is_answer else None
+                messages.append(last := message)
     return messages
 
 
@@ -171,10 +172,14 @@ def _declarations(tools: Any) -> Iterator[dict[str, Any]]:
 
 def _usual_message(item: Any) -> Message | None:
     """A quick way for most messages: a usual role with one text, and perhaps with calls."""
-    if type(item) is not dict or not _USUAL_FIELDS.issuperset(item):
+    if type(item) is not dict:
         return None
-    role = item.get("role") or item.get("from")
-    text = item["content"] if "content" in item else item.get("value")
+    role, text = item.get("role"), item.get("content")
+    if len(item) == 2 and type(text) is str and text and type(role) is str and role in _ROLES:
+        return Message(_ROLES[role], [text], "", [])
+    if not _USUAL_FIELDS.issuperset(item):
+        return None
+    role, text = role or item.get("from"), text if "content" in item else item.get("value")
     if type(role) is not str or role not in _ROLES:
         return None
     if type(text) is list and len(text) == 1 and type(part := text[0]) is dict:

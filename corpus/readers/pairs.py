@@ -6,18 +6,26 @@ from typing import Any
 
 from draftgram.corpus.readers import responses
 from draftgram.corpus.readers.conventions import (
+    ANSWERING_FIELDS,
     BODY_FIELDS,
     IGNORED_LABEL,
     PROMPT_FIELDS,
     PROMPT_ID_FIELDS,
     QUESTION_FIELDS,
+    REQUEST_FIELDS,
     chat_in,
     one_for_each_prompt,
     question_in,
     request_of,
     response_of,
 )
-from draftgram.corpus.readers.endings import NoResponse, check_success, ending_of
+from draftgram.corpus.readers.endings import (
+    ENDING_FIELDS,
+    OUTCOME_FIELDS,
+    NoResponse,
+    check_success,
+    ending_of,
+)
 from draftgram.corpus.readers.exchange import CONTINUES, Exchange, read_options
 from draftgram.corpus.readers.fields import (
     BadRecord,
@@ -47,6 +55,33 @@ _SYSTEM_FIELDS = (
 )
 _ID_FIELDS = frozenset((*PROMPT_ID_FIELDS, *responses.ID_FIELDS))
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
+# Without these, a chat and its response are all that there is to look for.
+_UNUSUAL_FIELDS = frozenset(
+    (
+        *(*REQUEST_FIELDS, *ANSWERING_FIELDS, *OUTCOME_FIELDS, *ENDING_FIELDS, *_ID_FIELDS),
+        *(*_SYSTEM_FIELDS, *_REASONING_FIELDS, "config", "raw", "custom_id", "call_type", "event"),
+    )
+) - {"messages", "response"}
+
+
+def read_chat(record: dict[str, Any]) -> list[Exchange]:
+    """Like `read`, but quicker for the usual log of `messages` and a `response`."""
+    response = record.get("response")
+    is_usual = type(response) is str or (
+        type(response) is dict and "prompt_token_ids" not in response
+    )
+    if not (is_usual and _UNUSUAL_FIELDS.isdisjoint(record) and type(record["messages"]) is list):
+        return read(record)
+    chat = read_messages(record["messages"])
+    if not chat or chat[-1].role == "assistant":
+        return read(record)
+    exchange = Exchange(chat)
+    read_options(exchange, record, record)
+    try:
+        exchange.responses = read_responses(response)
+    except (NoResponse, BadRecord) as fault:
+        exchange.failure = str(fault)
+    return [exchange]
 
 
 def read(record: dict[str, Any]) -> list[Exchange]:

@@ -6,7 +6,15 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
-from draftgram.corpus.readers.endings import Ending, NoResponse, check_success, ending_of
+from draftgram.corpus.readers.endings import (
+    ENDING_FIELDS,
+    OUTCOME_FIELDS,
+    REASON_FIELDS,
+    Ending,
+    NoResponse,
+    check_success,
+    ending_of,
+)
 from draftgram.corpus.readers.events import (
     DONE,
     events_in,
@@ -46,6 +54,10 @@ ID_FIELDS = (
 )
 _OWN_ID_FIELDS = (*ID_FIELDS, "token_ids")
 _LIST_FIELDS = ("choices", "outputs", "output", "message", "messages")
+_OPENAI_OBJECTS = ("chat.completion", "text_completion")
+_CHOICE_FIELDS = frozenset(("index", "message", "logprobs", *REASON_FIELDS))
+_OUTCOMES = OUTCOME_FIELDS | ENDING_FIELDS | {"object"}
+
 STRUCTURED = "JSON or the like was taken for the model's own words"
 SEVERAL = "a list was taken for several answers"
 _MERGED = "several messages were taken for one answer"
@@ -235,9 +247,19 @@ def _read_choices(body: Object, ending: Ending) -> list[Response]:
             return _read_usual_names(body, ending)
         if "delta" in choice and "message" not in choice:
             return _streamed_responses([body], ending)
-    if not choices:
-        return _read_usual_names(body, ending)
-    return [r for choice in choices if choice for r in _object_responses(choice, ending, True)]
+    responses = []
+    for choice in filter(None, choices):
+        responses += _read_choice(choice, ending)
+    return responses if choices else _read_usual_names(body, ending)
+
+
+def _read_choice(choice: Object, ending: Ending) -> list[Response]:
+    # Most choices hold a message that reports no outcome of its own.
+    message = choice.get("message", {})
+    is_usual = type(message) is dict and _CHOICE_FIELDS.issuperset(choice)
+    if is_usual and message.get("role") == "assistant" and _OUTCOMES.isdisjoint(message):
+        return [_chat_response([message], ending_of(choice) or ending)]
+    return _object_responses(choice, ending, is_choice=True)
 
 
 def _read_gemini(body: Object, ending: Ending) -> list[Response]:
@@ -257,7 +279,7 @@ def _read_other_call(body: Object, ending: Ending) -> list[Response]:
 
 
 def _is_openai(body: Object) -> bool:
-    is_marked = body.get("object") in ("chat.completion", "text_completion")
+    is_marked = body.get("object") in _OPENAI_OBJECTS
     choice = objects(body.get("choices"))[:1] or [{}]
     return is_marked or not choice[0].keys().isdisjoint(("message", "delta", "finish_reason"))
 
@@ -280,7 +302,9 @@ _BODIES = {
     "OpenAI": Body(
         ("choices", "object"),
         lambda body: (
-            (isinstance(body.get("choices"), list) and objects(body["choices"])) or _is_openai(body)
+            body.get("object") in _OPENAI_OBJECTS
+            or (isinstance(body.get("choices"), list) and objects(body["choices"]))
+            or _is_openai(body)
         ),
         _read_choices,
         in_text=_is_openai,

@@ -128,7 +128,7 @@ _PROGRAMS = {
 }
 # These are told by their fields' names, which a record may mix, so they share one reader.
 _CONVENTIONS = {
-    "chat": Shape(conventions.CHAT_FIELDS, conventions.chat_in, pairs.read),
+    "chat": Shape(conventions.CHAT_FIELDS, conventions.chat_in, pairs.read_chat),
     "Alpaca": Shape(conventions.QUESTION_FIELDS, conventions.question_in, pairs.read),
     "request and response": Shape(conventions.REQUEST_FIELDS, conventions.is_call, pairs.read),
     "batch": Shape(["custom_id"], lambda record: record["custom_id"] is not None, pairs.read),

@@ -38,7 +38,10 @@ def split_text(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def tokenize(documents: Iterable[Document], tokenizer: Any) -> Iterator[list[int]]:
-    """Encodes the texts, without special tokens, and passes token ids through. Keeps the order."""
+    """Encodes the texts, without special tokens, and passes token ids through. Keeps the order.
+
+    The caller paces the work that yields the documents.
+    """
     for batch in _batches(documents):
         encoded = _encode([document for document in batch if isinstance(document, str)], tokenizer)
         for document in paced(batch):
@@ -49,16 +52,17 @@ def tokenize(documents: Iterable[Document], tokenizer: Any) -> Iterator[list[int
 def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
     batch: list[Document] = []
     size = 0
-    for document in paced(documents):
-        is_long = len(document) > MAX_TEXT_CHARS
-        for part in (
-            split_text([document]) if is_long and isinstance(document, str) else (document,)
-        ):
-            batch.append(part)
-            size += len(part)
-            if size >= _BATCH_SIZE or len(batch) == _BATCH_DOCUMENTS:
-                yield batch
-                batch, size = [], 0
+    for document in documents:
+        if (length := len(document)) > MAX_TEXT_CHARS and isinstance(document, str):
+            yield batch
+            yield from _batches(paced(split_text([document])))
+            batch, size = [], 0
+            continue
+        batch.append(document)
+        size += length
+        if size >= _BATCH_SIZE or len(batch) == _BATCH_DOCUMENTS:
+            yield batch
+            batch, size = [], 0
     yield batch
 
 

@@ -2,13 +2,17 @@
 
 import gzip
 import json
+import re
 import sys
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 import draftgram as dg
+from draftgram.corpus.readers import pairs, responses
+from draftgram.corpus.readers.fields import BadRecord
 from draftgram.corpus.readers.shapes import Fields, read_record
 from tests.corpus.file_tools import CHATS, RENDERED, jsonl, read_texts, write
 
@@ -172,6 +176,35 @@ TOOL_TURNS = [{"role": r, "content": r[0]} for r in ("assistant", "tool", "assis
 )
 def test_streams_batches_and_echoes_give_what_the_model_wrote(tmp_path, record, texts):
     assert texts_of(tmp_path, record) == list(texts)
+
+
+def test_no_field_is_overlooked_on_the_quick_ways(monkeypatch):
+    sources = "".join(path.read_text() for path in Path(pairs.__file__).parent.glob("*.py"))
+    keys = set(re.findall(r'"(\w+)"', sources)) - {"messages"}
+    said = {"role": "assistant", "content": "a"}
+    records = [
+        {"messages": ASKED, "response": response, **more}
+        for key in keys
+        for value in ("error", "length", True, False, 500, [1], ASKED, {"messages": [said]})
+        for more, response in (
+            ({key: value}, "a"),
+            ({key: value}, ANSWERED),
+            ({}, {**ANSWERED, key: value}),
+            ({}, {"choices": [{"message": said, key: value}]}),
+            ({}, {"choices": [{"message": {**said, key: value}}]}),
+        )
+    ]
+
+    def read(record):
+        try:
+            return read_record(record, Fields())
+        except BadRecord as fault:
+            return str(fault)
+
+    quickly = list(map(read, records))
+    monkeypatch.setattr(pairs, "_UNUSUAL_FIELDS", {"messages"})
+    monkeypatch.setattr(responses, "_CHOICE_FIELDS", set())
+    assert [r for r, quick in zip(records, quickly, strict=True) if read(r) != quick] == []
 
 
 def test_calls_that_failed_or_generate_no_text_are_counted(tmp_path):
