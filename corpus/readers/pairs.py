@@ -166,7 +166,7 @@ def _amend_responses(
         if is_prefix := as_object((chat_in(request) or [None])[-1]).get("prefix") is True:
             exchange.template_options = {**exchange.template_options, CONTINUES: True}
         echoed = exchange.messages[-1].content if is_prefix or request.get("echo") else None
-    for message, *_ in answers if echoed else ():
+    for message, *_ in answers:
         if echoed and message and message.content.startswith(echoed):
             message.parts = [message.content.removeprefix(echoed)]
     if exchange.messages and isinstance(thought := first(record, _REASONING_FIELDS), str):

@@ -54,7 +54,6 @@ ID_FIELDS = (
 )
 _OWN_ID_FIELDS = (*ID_FIELDS, "token_ids")
 _LIST_FIELDS = ("choices", "outputs", "output", "message", "messages")
-_OPENAI_OBJECTS = ("chat.completion", "text_completion")
 _CHOICE_FIELDS = frozenset(("index", "message", "logprobs", *REASON_FIELDS))
 _OUTCOMES = OUTCOME_FIELDS | ENDING_FIELDS | {"object"}
 
@@ -279,9 +278,10 @@ def _read_other_call(body: Object, ending: Ending) -> list[Response]:
 
 
 def _is_openai(body: Object) -> bool:
-    is_marked = body.get("object") in _OPENAI_OBJECTS
+    if body.get("object") in ("chat.completion", "text_completion"):
+        return True
     choice = objects(body.get("choices"))[:1] or [{}]
-    return is_marked or not choice[0].keys().isdisjoint(("message", "delta", "finish_reason"))
+    return not choice[0].keys().isdisjoint(("message", "delta", "finish_reason"))
 
 
 def _is_assistants(item: Object) -> object:
@@ -302,9 +302,7 @@ _BODIES = {
     "OpenAI": Body(
         ("choices", "object"),
         lambda body: (
-            body.get("object") in _OPENAI_OBJECTS
-            or (isinstance(body.get("choices"), list) and objects(body["choices"]))
-            or _is_openai(body)
+            _is_openai(body) or (isinstance(body.get("choices"), list) and objects(body["choices"]))
         ),
         _read_choices,
         in_text=_is_openai,
