@@ -14,9 +14,7 @@ def describe_replay(report: Mapping[str, Any]) -> Iterator[str]:
         "with {nodes_per_step:.1f} nodes".format(**report)
     )
     yield "{requests:,} requests, {tokens:,} tokens, {steps:,} steps".format(**report)
-    for outcome in ("approximated", "skipped"):
-        for cause, count in report[outcome].items():
-            yield f"{outcome} {count:,}: {printable(cause)}"
+    yield from _by_cause(report, "approximated")
     for source, counts in report["sources"].items():
         if counts["offered"]:
             yield f"  {source:10}{counts['accepted']:>11,} of {counts['offered']:,} drafts accepted"
@@ -26,11 +24,16 @@ def describe_replay(report: Mapping[str, Any]) -> Iterator[str]:
     yield "{prompt_tokens:,} prompt tokens, whose prefill drafts do not speed up".format(**report)
     microseconds = 1e6 * report["drafting_seconds_per_step"]
     yield f"drafting took {microseconds:,.0f} us for each step of the batch, on {report['device']}"
+    yield from _by_cause(report, "skipped")
     if report.get("refused_schemas") or report.get("refused_responses"):
         yield (
             "without a grammar: {refused_schemas} requests whose schema did not compile, "
             "and the rest of {refused_responses} responses that broke theirs".format(**report)
         )
+
+
+def _by_cause(report: Mapping[str, Any], outcome: str) -> list[str]:
+    return [f"{outcome} {count:,}: {printable(cause)}" for cause, count in report[outcome].items()]
 
 
 def describe_estimates(report: Mapping[str, Any]) -> Iterator[str]:
