@@ -56,8 +56,10 @@ def check_success(record: dict[str, Any]) -> None:
 
 def ending_of(choice: dict[str, Any]) -> Ending:
     """Raises NoResponse if the generation was broken off."""
-    if ENDING_FIELDS.isdisjoint(choice):
+    if not (keys := ENDING_FIELDS.intersection(choice)):
         return None
+    if len(keys) == 1 and choice.get("finish_reason") == "stop" and "matched_stop" not in choice:
+        return "end token"
     reason = first(choice, REASON_FIELDS) or as_object(choice.get("meta_info")).get("finish_reason")
     # A stop string ends a response before the model has written its end token.
     matched = first(choice, ("stop_reason", "matched_stop")) if "finish_reason" in choice else None

@@ -56,6 +56,7 @@ _OWN_ID_FIELDS = (*ID_FIELDS, "token_ids")
 _LIST_FIELDS = ("choices", "outputs", "output", "message", "messages")
 _CHOICE_FIELDS = frozenset(("index", "message", "logprobs", *REASON_FIELDS))
 _OUTCOMES = OUTCOME_FIELDS | ENDING_FIELDS | {"object"}
+_RARE_IN_BODIES = ENDING_FIELDS.union(_OWN_ID_FIELDS)
 
 STRUCTURED = "JSON or the like was taken for the model's own words"
 SEVERAL = "a list was taken for several answers"
@@ -202,6 +203,8 @@ def _chat_response(items: list[Any], ending: Ending) -> Response:
 
 def _object_responses(value: Object, ending: Ending, is_choice: bool = False) -> list[Response]:
     check_success(value)
+    if value.get("object") == "chat.completion" and _RARE_IN_BODIES.isdisjoint(value):
+        return _read_choices(value, ending)
     read = body.read if (body := _body_of(value)) else _read_usual_names
     responses = read(value, ending_of(value) or ending)
     if not (body or is_choice) and isinstance(text := first(value, TEXT_FIELDS), str):

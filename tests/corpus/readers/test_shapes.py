@@ -189,7 +189,7 @@ def test_no_field_is_overlooked_on_the_quick_ways(monkeypatch):
         for more, response in (
             ({key: value}, "a"),
             ({key: value}, ANSWERED),
-            ({}, {**ANSWERED, key: value}),
+            ({}, {"object": "chat.completion", **ANSWERED, key: value}),
             ({}, {"choices": [{"message": said, key: value}]}),
             ({}, {"choices": [{"message": {**said, key: value}}]}),
         )
@@ -203,6 +203,7 @@ def test_no_field_is_overlooked_on_the_quick_ways(monkeypatch):
 
     quickly = list(map(read, records))
     monkeypatch.setattr(pairs, "_UNUSUAL_FIELDS", {"messages"})
+    monkeypatch.setattr(responses, "_RARE_IN_BODIES", {"object"})
     monkeypatch.setattr(responses, "_CHOICE_FIELDS", set())
     assert [r for r, quick in zip(records, quickly, strict=True) if read(r) != quick] == []
 
