@@ -15,7 +15,7 @@ OUTCOME_FIELDS = frozenset(
         *("status", "status_code", "statusCode", "success"),
     )
 )
-_ENDING_FIELDS = frozenset((*REASON_FIELDS, "meta_info", "finished", "status"))
+ENDING_FIELDS = frozenset((*REASON_FIELDS, "meta_info", "finished", "status"))
 _FAILED_STATUSES = ("failure", "failed", "error", "errored", "cancelled", "canceled", "expired")
 _CUTTING_REASONS = (
     *("length", "max_tokens", "stop_sequence", "content_filter", "content_filtered", "safety"),
@@ -56,8 +56,10 @@ def check_success(record: dict[str, Any]) -> None:
 
 def ending_of(choice: dict[str, Any]) -> Ending:
     """Raises NoResponse if the generation was broken off."""
-    if _ENDING_FIELDS.isdisjoint(choice):
+    if not (keys := ENDING_FIELDS.intersection(choice)):
         return None
+    if len(keys) == 1 and choice.get("finish_reason") == "stop" and "matched_stop" not in choice:
+        return "end token"
     reason = first(choice, REASON_FIELDS) or as_object(choice.get("meta_info")).get("finish_reason")
     # A stop string ends a response before the model has written its end token.
     matched = first(choice, ("stop_reason", "matched_stop")) if "finish_reason" in choice else None

@@ -6,20 +6,27 @@ from typing import Any
 
 from draftgram.corpus.readers import responses
 from draftgram.corpus.readers.conventions import (
+    ANSWERING_FIELDS,
     BODY_FIELDS,
     IGNORED_LABEL,
     PROMPT_FIELDS,
     PROMPT_ID_FIELDS,
     QUESTION_FIELDS,
+    REQUEST_FIELDS,
     chat_in,
     one_for_each_prompt,
     question_in,
     request_of,
     response_of,
 )
-from draftgram.corpus.readers.endings import NoResponse, check_success, ending_of
-from draftgram.corpus.readers.events import joined_pieces
-from draftgram.corpus.readers.exchange import Exchange, read_options
+from draftgram.corpus.readers.endings import (
+    ENDING_FIELDS,
+    OUTCOME_FIELDS,
+    NoResponse,
+    check_success,
+    ending_of,
+)
+from draftgram.corpus.readers.exchange import CONTINUES, Exchange, read_options
 from draftgram.corpus.readers.fields import (
     BadRecord,
     MissingField,
@@ -48,6 +55,33 @@ _SYSTEM_FIELDS = (
 )
 _ID_FIELDS = frozenset((*PROMPT_ID_FIELDS, *responses.ID_FIELDS))
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
+# Without these, a chat and its response are all that there is to look for.
+_UNUSUAL_FIELDS = frozenset(
+    (
+        *(*REQUEST_FIELDS, *ANSWERING_FIELDS, *OUTCOME_FIELDS, *ENDING_FIELDS, *_ID_FIELDS),
+        *(*_SYSTEM_FIELDS, *_REASONING_FIELDS, "config", "raw", "custom_id", "call_type", "event"),
+    )
+) - {"messages", "response"}
+
+
+def read_chat(record: dict[str, Any]) -> list[Exchange]:
+    """Like `read`, but quicker for the usual log of `messages` and a `response`."""
+    response = record.get("response")
+    is_usual = type(response) is str or (
+        type(response) is dict and "prompt_token_ids" not in response
+    )
+    if not (is_usual and _UNUSUAL_FIELDS.isdisjoint(record) and type(record["messages"]) is list):
+        return read(record)
+    chat = read_messages(record["messages"])
+    if not chat or chat[-1].role == "assistant":
+        return read(record)
+    exchange = Exchange(chat)
+    read_options(exchange, record, record)
+    try:
+        exchange.responses = read_responses(response)
+    except (NoResponse, BadRecord) as fault:
+        exchange.failure = str(fault)
+    return [exchange]
 
 
 def read(record: dict[str, Any]) -> list[Exchange]:
@@ -123,12 +157,18 @@ def _amend_responses(
 ) -> None:
     """Takes off a prompt that a response repeats, and adds reasoning that stands beside it."""
     answers = exchange.responses or []
-    if (prompt := exchange.text) and (
-        request.get("echo") or any(response is record.get(k) for k in ("text", "generated_text"))
-    ):
-        for message, *_ in answers:
-            if message and message.content.startswith(prompt):
-                message.parts = [message.content.removeprefix(prompt)]
+    echoed = None
+    if exchange.text:
+        is_own = any(response is record.get(key) for key in ("text", "generated_text"))
+        echoed = exchange.text if is_own or request.get("echo") else None
+    elif exchange.messages and exchange.messages[-1].role == "assistant":
+        # Mistral and DeepSeek mark a prefill so, and Mistral repeats it.
+        if is_prefix := as_object((chat_in(request) or [None])[-1]).get("prefix") is True:
+            exchange.template_options = {**exchange.template_options, CONTINUES: True}
+        echoed = exchange.messages[-1].content if is_prefix or request.get("echo") else None
+    for message, *_ in answers:
+        if echoed and message and message.content.startswith(echoed):
+            message.parts = [message.content.removeprefix(echoed)]
     if exchange.messages and isinstance(thought := first(record, _REASONING_FIELDS), str):
         for message, *_ in answers:
             if message:
@@ -143,6 +183,8 @@ def _amend_responses(
 def _settle_closed_chat(exchange: Exchange, record: dict[str, Any], response: Any) -> None:
     """Beside a chat that ends in an answer, data sets put a copy of it, or the right answer."""
     assert exchange.messages
+    if exchange.template_options.get(CONTINUES):
+        return
     answers = [answer.message.gist() for answer in exchange.responses or () if answer.message]
     if answers == [exchange.messages[-1].gist()] or response is record.get("answer"):
         exchange.responses = exchange.failure = None
@@ -243,13 +285,10 @@ def read_named(record: Any, prompt_path: str | None, response_path: str | None) 
             request = {"prompt": [prompt] if is_message(prompt) else prompt}
     if not response_path:
         return [_exchange(whole, request, response_of(whole, request))]
-    path, is_joined, piece = response_path.partition(".+")
     try:
-        response = follow(record, path)
+        response = follow(record, response_path)
     except MissingField:
         response = None
-    if is_joined and (response := joined_pieces(response, piece.lstrip("."))):
-        response = {"text": response}
     exchange = _exchange(whole, request, {} if response is None else response)
     if response is None:
         exchange.failure = exchange.failure or f"nothing at {response_path}"

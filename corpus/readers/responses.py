@@ -6,14 +6,22 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
-from draftgram.corpus.readers.endings import Ending, NoResponse, check_success, ending_of
+from draftgram.corpus.readers.endings import (
+    ENDING_FIELDS,
+    OUTCOME_FIELDS,
+    REASON_FIELDS,
+    Ending,
+    NoResponse,
+    check_success,
+    ending_of,
+)
 from draftgram.corpus.readers.events import (
     DONE,
     events_in,
     is_mangled,
     is_prose,
     is_stream,
-    may_be_wire,
+    is_structured,
 )
 from draftgram.corpus.readers.fields import (
     BadRecord,
@@ -29,7 +37,6 @@ from draftgram.corpus.readers.fields import (
 )
 from draftgram.corpus.readers.messages import (
     ROLES,
-    Doubt,
     Message,
     absorb,
     is_message,
@@ -47,9 +54,13 @@ ID_FIELDS = (
 )
 _OWN_ID_FIELDS = (*ID_FIELDS, "token_ids")
 _LIST_FIELDS = ("choices", "outputs", "output", "message", "messages")
-_AS_TEXT = Doubt("read as text")
-_AS_SEVERAL = Doubt("read as several answers")
-_AS_ONE = Doubt("several messages read as one answer")
+_CHOICE_FIELDS = frozenset(("index", "message", "logprobs", *REASON_FIELDS))
+_OUTCOMES = OUTCOME_FIELDS | ENDING_FIELDS | {"object"}
+_RARE_IN_BODIES = ENDING_FIELDS.union(_OWN_ID_FIELDS)
+
+STRUCTURED = "JSON or the like was taken for the model's own words"
+SEVERAL = "a list was taken for several answers"
+_MERGED = "several messages were taken for one answer"
 
 
 class Response(NamedTuple):
@@ -59,6 +70,8 @@ class Response(NamedTuple):
     """None if the log does not say."""
     is_chat: bool = False
     """Whether it was logged as a chat message, and not as plain text."""
+    assumption: str = ""
+    """How it was read, if it could also be a stream or a body of an unknown API."""
 
 
 class Body(NamedTuple):
@@ -96,9 +109,7 @@ def is_response(record: Object) -> bool:
 
 def unknown_stream(events: list[Object]) -> NoResponse:
     fields = f"; {describe(events[0])}" if events else ""
-    return NoResponse(
-        f"a stream of no known kind: join it with --response-field NAME.+.KEY{fields}"
-    )
+    return NoResponse(f"a stream of no known kind: join its pieces first{fields}")
 
 
 def _is_envelope(value: Any) -> bool:
@@ -149,16 +160,16 @@ def _streamed_responses(logged: list[Any], ending: Ending) -> list[Response]:
 
 
 def _text_responses(text: str, ending: Ending) -> list[Response]:
-    message = Message("assistant", [text] if text else [], "", [])
-    if not is_prose(text):
-        if _is_envelope(packed := unpacked(text)):
-            return read_responses(packed, ending)
-        if is_stream(text, events := events_in(text)):
-            return _streamed_responses(events, ending)
-        if packed is text and is_mangled(text):
-            raise NoResponse("a response object or a stream that is cut, or is no JSON")
-        message.unknown = (_AS_TEXT,) if may_be_wire(packed, events) else ()
-    return [Response(message, None, ending)]
+    if is_prose(text):
+        return [Response(Message("assistant", [text] if text else [], "", []), None, ending)]
+    if _is_envelope(packed := unpacked(text)):
+        return read_responses(packed, ending)
+    if is_stream(text, events := events_in(text)):
+        return _streamed_responses(events, ending)
+    if packed is text and is_mangled(text):
+        raise NoResponse("a response object or a stream that is cut, or is no JSON")
+    assumption = STRUCTURED if is_structured(text) else ""
+    return [Response(Message("assistant", [text]), None, ending, False, assumption)]
 
 
 def _list_responses(values: list[Any], ending: Ending) -> list[Response]:
@@ -171,16 +182,9 @@ def _list_responses(values: list[Any], ending: Ending) -> list[Response]:
         last = as_object(values[-1])
         return [_chat_response(values, ("role" in last and ending_of(last)) or ending)]
     responses = [response for value in values for response in read_responses(value, ending)]
-    loose = [v for v in map(as_object, values) if v and not _is_whole(v)]
-    if loose[1:] and responses and (message := responses[0].message):
-        message.unknown += (_AS_SEVERAL,)
-    return responses
-
-
-def _is_whole(answer: Object) -> bool:
-    """Whether an element of a list shows that it is no piece of a stream."""
-    marks = first(answer, (*_OWN_ID_FIELDS, "generated_text"))
-    return bool(marks or ending_of(answer) or _body_of(answer))
+    if len(values) == 1:
+        return responses
+    return [r._replace(assumption=r.assumption or SEVERAL) for r in responses]
 
 
 def _chat_response(items: list[Any], ending: Ending) -> Response:
@@ -193,15 +197,20 @@ def _chat_response(items: list[Any], ending: Ending) -> Response:
             part.unknown += (f"the role {part.role[:40]!r} in a response",)
         absorb(message, part if part.role == "assistant" else Message("", unknown=part.unknown))
     # The Responses API gives a type to the items of one answer.
-    if sum(part.role == "assistant" for part in parts) > 1 and "type" not in items[-1]:
-        message.unknown += (_AS_ONE,)
-    return Response(message, None, ending, True)
+    is_merged = sum(part.role == "assistant" for part in parts) > 1 and "type" not in items[-1]
+    return Response(message, None, ending, True, _MERGED if is_merged else "")
 
 
-def _object_responses(value: Object, ending: Ending) -> list[Response]:
+def _object_responses(value: Object, ending: Ending, is_choice: bool = False) -> list[Response]:
     check_success(value)
+    if value.get("object") == "chat.completion" and _RARE_IN_BODIES.isdisjoint(value):
+        return _read_choices(value, ending)
     read = body.read if (body := _body_of(value)) else _read_usual_names
     responses = read(value, ending_of(value) or ending)
+    if not (body or is_choice) and isinstance(text := first(value, TEXT_FIELDS), str):
+        # A logger's own object may hold the body as it was sent.
+        assumption = STRUCTURED if is_structured(text) else ""
+        responses = [r._replace(assumption=r.assumption or assumption) for r in responses]
     if (ids := first(value, _OWN_ID_FIELDS)) and is_id_list(ids) and len(responses) == 1:
         return [responses[0]._replace(ids=token_ids(ids))]
     return responses
@@ -240,9 +249,19 @@ def _read_choices(body: Object, ending: Ending) -> list[Response]:
             return _read_usual_names(body, ending)
         if "delta" in choice and "message" not in choice:
             return _streamed_responses([body], ending)
-    if not choices:
-        return _read_usual_names(body, ending)
-    return [r for choice in choices if choice for r in _object_responses(choice, ending)]
+    responses = []
+    for choice in filter(None, choices):
+        responses += _read_choice(choice, ending)
+    return responses if choices else _read_usual_names(body, ending)
+
+
+def _read_choice(choice: Object, ending: Ending) -> list[Response]:
+    # Most choices hold a message that reports no outcome of its own.
+    message = choice.get("message", {})
+    is_usual = type(message) is dict and _CHOICE_FIELDS.issuperset(choice)
+    if is_usual and message.get("role") == "assistant" and _OUTCOMES.isdisjoint(message):
+        return [_chat_response([message], ending_of(choice) or ending)]
+    return _object_responses(choice, ending, is_choice=True)
 
 
 def _read_gemini(body: Object, ending: Ending) -> list[Response]:
@@ -262,9 +281,10 @@ def _read_other_call(body: Object, ending: Ending) -> list[Response]:
 
 
 def _is_openai(body: Object) -> bool:
-    is_marked = body.get("object") in ("chat.completion", "text_completion")
+    if body.get("object") in ("chat.completion", "text_completion"):
+        return True
     choice = objects(body.get("choices"))[:1] or [{}]
-    return is_marked or not choice[0].keys().isdisjoint(("message", "delta", "finish_reason"))
+    return not choice[0].keys().isdisjoint(("message", "delta", "finish_reason"))
 
 
 def _is_assistants(item: Object) -> object:
@@ -285,7 +305,7 @@ _BODIES = {
     "OpenAI": Body(
         ("choices", "object"),
         lambda body: (
-            (isinstance(body.get("choices"), list) and objects(body["choices"])) or _is_openai(body)
+            _is_openai(body) or (isinstance(body.get("choices"), list) and objects(body["choices"]))
         ),
         _read_choices,
         in_text=_is_openai,
