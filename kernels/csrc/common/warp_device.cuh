@@ -35,8 +35,8 @@ DG_FN uint32_t thread_index() {
 #endif
 }
 
-// The shuffle shows the compiler that all lanes hold the same value. It then knows that branches on
-// it keep a warp together, and adds no code for lanes that might have parted. All lanes must call.
+// The shuffle shows the compiler that all lanes hold the same value, which saves registers. All
+// lanes must call.
 DG_FN int warp_index() { return __shfl_sync(kAllLanes, thread_index() / kLanes, 0); }
 
 // Atomics among the threads of one block. Integers only: their order cannot change the result.

@@ -1,4 +1,4 @@
-// The tokens that might come next, and the votes for them. One warp has one of these.
+// The tokens that might come next, and the votes for them. Each task has one of these.
 //
 // Sources offer tokens in a fixed order, and the first 64 different ones become candidates. Lanes
 // vote in any order: votes only add or take a maximum, so every run gives the same outcome.

@@ -25,7 +25,7 @@ struct Place {
   int reach;  // No match that ends here is much longer.
 };
 
-// One warp's workspace.
+// One task's workspace. The first member of each union is done with before the second is written.
 struct alignas(32) Scorer {
   // The odd stride spreads candidates over the banks of shared memory.
   typedef uint32_t Sums[kCandidates + 1][kPairs + !Warp::kIsSerial];

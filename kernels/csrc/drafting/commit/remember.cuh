@@ -122,8 +122,8 @@ struct HeldSet {
 // Each of `shares` blocks, a power of two, takes some of the sets.
 template <class Block>
 DG_FN void remember_tokens(const Block& block, const HistoryTable& table,
-                           const Responses& responses, int share, int shares,
-                           int order_zero_tokens, RememberShared& shared) {
+                           const Responses& responses, int share, int shares, int order_zero_tokens,
+                           RememberShared& shared) {
   static_assert(Block::kWarps <= kRememberWarps, "every warp needs a row of `owned`");
   const auto list = [&](int i, int64_t, const Span& span, int position) {
     const Text text = {responses.texts + span.text, 0};
