@@ -31,7 +31,7 @@ def test_builds_an_index_that_loads_and_describes_it(folder, tokenizer, capsys):
 
     assert run(f"info out --json --tokenizer {MODEL}") == 0
     facts = json.loads(capsys.readouterr().out)
-    assert (facts["version"], facts["documents"], facts["tokens"]) == (1, 3, trie.tokens)
+    assert (facts["version"], facts["documents"], facts["tokens"]) == (2, 3, trie.tokens)
     assert facts["tokenizer"] == MODEL.split("/")[1]
 
 

@@ -186,7 +186,7 @@ def test_a_benchmark_that_does_not_end_keeps_its_figures(end, tmp_path, monkeypa
     assert gpu_check.main(["--rehearse", "--out", str(tmp_path)]) == 1
     report = json.loads((tmp_path / "report.json").read_text())["results"]
     assert report["parts"]["drafting"]["results"] == results
-    assert (report["targets"][0]["value"], report["targets"][0]["result"]) == (59, "met")
+    assert (report["targets"][0]["value"], report["targets"][0]["result"]) == (59, "met so far")
 
 
 def test_the_headline_times_come_right_after_agreement(tmp_path):

@@ -52,7 +52,7 @@ def test_either_side_of_the_largest_listed_k(backend, k):
 
 
 @on_all_backends
-@pytest.mark.parametrize("count", [255, 256, 257])
+@pytest.mark.parametrize("count", [255, 256, 257, 2000])
 def test_ties_that_fill_the_list_or_overflow_it(backend, count):
     assert_draws_as_reference(backend, tied_at_fifth(count), {"top_k": 5})
 
@@ -75,6 +75,18 @@ def test_best_tokens_that_share_a_few_blocks(backend, shape):
 def test_refused_draws_weigh_the_blocks_again(backend, options):
     logits = noise() + np.float32(3) * (np.arange(V) < 400)
     assert_draws_as_reference(backend, logits, {"top_k": 60, **options})
+
+
+@on_all_backends
+def test_draws_after_a_refusal_use_the_masses_that_are_left(backend):
+    """Top-p refuses most draws here, and the refusals shift the blocks' shares."""
+    logits = (0.3 * (noise()[:1024] + (np.arange(1024) < 128))).astype(np.float32)
+    requests = [dg.SamplingParams(seed=seed, top_k=100, top_p=0.2) for seed in range(6)]
+    sampler = backend.sampler(len(logits), len(requests), 1)
+    for slot, params in enumerate(requests):
+        sampler.add_request(slot, [0], params)
+    out = sampler.run(backend.tensor(range(6)), backend.logits(logits).expand(6, -1))
+    assert out.tokens[:, 0].tolist() == [reference.choose(logits, params, 0) for params in requests]
 
 
 @on_all_backends
