@@ -57,9 +57,11 @@ class Process:
         self._child.stdin.flush()
 
         counts = Counts(*memoryview(self._receive(8 * len(Counts._fields))).cast("q"))
-        for address, size in image.regions:
+        results = {region: self._receive(region.size) for region in image.regions}
+        # Largest first: other threads trust a buffer once a small counter says that it is written.
+        for address, size in sorted(results, key=lambda region: -region.size):
             # Unchanged memory may be a read-only mapping.
-            if (after := self._receive(size)) != ctypes.string_at(address, size):
+            if (after := results[address, size]) != ctypes.string_at(address, size):
                 ctypes.memmove(address, after, size)
         return counts
 

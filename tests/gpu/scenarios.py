@@ -269,16 +269,12 @@ def a_saved_history(device):
 def a_history_store(device):
     """More tokens than a block lists at once."""
     with tempfile.TemporaryDirectory() as folder:
-        # The store's thread must not read the log during the commit. The emulator writes a launch's
-        # buffers back in no set order, so the log's count may arrive before its entries.
-        with mock.patch("draftgram.corpus.fleet.sender.Sender.send", return_value=True):
-            run = Run(device, max_context=1024, max_nodes=2, history_store=f"{folder}/store")
-            answer = run.text(400, alphabet=30)
-            run.drafter.add_request(0, [1])
-            committed = run.commit([0], [answer])
+        run = Run(device, max_context=1024, max_nodes=2, history_store=f"{folder}/store")
+        answer = run.text(400, alphabet=30)
         with run.drafter:
+            run.drafter.add_request(0, [1])
+            yield run.commit([0], [answer])
             run.drafter.history.synchronize()
-        yield committed
         run = Run(device, max_nodes=2, history_store=f"{folder}/store")
         with run.drafter:
             run.drafter.history.synchronize()
