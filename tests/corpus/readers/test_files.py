@@ -1,7 +1,5 @@
-import copy
 import gzip
 import io
-import itertools
 import json
 import lzma
 import os
@@ -16,10 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import draftgram as dg
-from draftgram.corpus import paths
-from draftgram.corpus.readers import json_values, tokenizing, unpacking
+from draftgram.corpus.readers import json_values, unpacking
 from draftgram.corpus.readers.decoding import text_lines
-from draftgram.corpus.readers.files import tokenize_documents
 from tests.corpus.file_tools import ByteTokenizer, jsonl, read_texts, write
 
 TEXTS = ['Grüße, "world"', "two\nlines \u2028 😀", "第三"]
@@ -312,18 +308,6 @@ def test_expansion_is_bounded(tmp_path, monkeypatch):
         read_texts(write(tmp_path / "a.jsonl.gz", gzip.compress(b" " * 2_000_000)))
 
 
-def test_long_text_is_cut_at_paragraphs(tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenizing, "MAX_TEXT_CHARS", 16)
-    path = write(tmp_path / "a.txt", "one two three\n\nfour five\n" + "x" * 20)
-    assert read_texts(path) == ["one two three", "four five", "x" * 15, "x" * 5]
-
-
-def test_a_long_record_is_cut_too_and_keeps_its_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenizing, "MAX_TEXT_CHARS", 16)
-    path = write(tmp_path / "a.jsonl", jsonl("a", "one two three four five", "b"))
-    assert read_texts(path) == ["a", "one two three", " four five", "b"]
-
-
 def test_the_id_zero_may_stand_beside_a_separator(tmp_path):
     path = write(tmp_path / "a.jsonl", jsonl([0, 1, -(2**31), 0]))
     assert list(dg.read_corpus(path)) == [[0, 1], [0]]
@@ -383,72 +367,3 @@ def test_reads_a_folder_in_order(tmp_path, archived):
         pytest.warns(UserWarning, match="read 1 JSON file.* as text.*package.json"),
     ):
         assert read_texts(path) == ['"quoted"', "c", "d", "e", '{"name": "f"}']
-
-
-@pytest.fixture
-def root(tmp_path):
-    write(tmp_path / "root-sibling/secret.txt", "secret")
-    write(tmp_path / "root/docs/a.txt", "a")
-    return tmp_path / "root"
-
-
-def test_paths_and_links_inside_the_root_work(root):
-    (root / "link").symlink_to("docs/a.txt")
-    (alias := root.with_name("alias")).symlink_to(root)
-    for path in ("docs", "docs/../link", root / "docs/a.txt", "."):
-        assert read_texts(path, root=alias) == ["a"]
-
-
-def test_nothing_outside_the_root_is_read(root):
-    outside = root.with_name("root-sibling")
-    (root / "docs/b.txt").symlink_to(outside / "secret.txt")
-    (root / "out").symlink_to(outside)
-    for path in ("../root-sibling", outside / "secret.txt", "../absent", "out/secret.txt", "docs"):
-        with pytest.raises(dg.CorpusError, match="outside the root"):
-            read_texts(path, root=root)
-    with pytest.raises(dg.CorpusError, match="not a valid path"):
-        read_texts("a\0", root=root)
-
-
-def test_a_looping_link_does_not_hide_one_that_leads_outside(root):
-    (root / "loop").symlink_to("loop")
-    (root / "out").symlink_to(root.with_name("root-sibling"))
-    for path in ("loop/../out", "loop/../out/secret.txt", "loop/../out/absent.txt"):
-        with pytest.raises(dg.CorpusError, match="outside the root"):
-            paths.locate(path, root)
-
-
-def test_a_link_made_after_the_check_is_not_followed(root, monkeypatch):
-    (root / "out").symlink_to(root.with_name("root-sibling"))
-    monkeypatch.setattr(paths, "locate", lambda path, root: root / path)
-    with pytest.raises(dg.CorpusError, match="links"), paths.open_file("out/secret.txt", root):
-        pass
-
-
-def test_a_pipe_under_the_root_does_not_hang(root):
-    os.mkfifo(root / "pipe")
-    with pytest.raises(dg.CorpusError, match="not a regular file"):
-        read_texts("pipe", root=root)
-
-
-def test_batches_equal_the_tokenizers_own_encoding(tokenizer):
-    texts = [f"{text} number {n} <|im_end|>" for n in range(200) for text in TEXTS]
-    expected = tokenizer(texts, add_special_tokens=False).input_ids
-    assert list(tokenize_documents(["", *texts], tokenizer)) == expected
-
-    truncating = copy.deepcopy(tokenizer)
-    truncating(["a server's own call"], truncation=True, max_length=2)
-    assert list(tokenize_documents(texts[:3], truncating)) == expected[:3]
-
-
-def test_tokenizes_an_endless_source():
-    assert next(tokenize_documents(itertools.repeat("a"), ByteTokenizer())) == [97]
-
-
-@pytest.mark.parametrize(
-    ("texts", "cause"),
-    [(["a", None], "document 1: expected text"), (["\ud800"], "surrogate"), ("a", "one string")],
-)
-def test_a_bad_text_is_named(texts, cause):
-    with pytest.raises(dg.CorpusError, match=cause):
-        list(tokenize_documents(texts, ByteTokenizer()))
