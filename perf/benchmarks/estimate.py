@@ -34,6 +34,7 @@ from draftgram.cli.main import main as draftgram
 from draftgram.integrations.transformers import Generator, Update
 from draftgram.integrations.transformers.forward import Forward
 from draftgram.integrations.transformers.step_times import (
+    as_lists,
     measure_step_times,
     timed_rounds,
     typical_seconds,
@@ -97,8 +98,7 @@ def take_turns(runs: list[Run], rounds: Iterator[dict[int, float]], every: int) 
         if runs[0].tokens >= every * len(timings):
             timings.append(next(rounds))
         min(waiting, key=lambda run: run.tokens).advance()
-    typical = typical_seconds(timings)
-    return {"tokens": list(typical), "seconds": list(typical.values()), "rounds": len(timings)}
+    return as_lists(typical_seconds(timings)) | {"rounds": len(timings)}
 
 
 def predict(name: str, prompts: list[list[int]], run: Run, times: Any, batch: int) -> float:

@@ -73,7 +73,12 @@ def measure_step_times(
     for curve in curves.values():
         reached = max(joined, default=0)
         joined |= {tokens: seconds for tokens, seconds in curve.items() if tokens > reached}
-    return _lists(joined) | {"batches": {str(rows): _lists(c) for rows, c in curves.items()}}
+    return as_lists(joined) | {"batches": {str(rows): as_lists(c) for rows, c in curves.items()}}
+
+
+def as_lists(curve: dict[int, float]) -> dict[str, Any]:
+    """The form in which `draftgram replay` reads step times."""
+    return {"tokens": list(curve), "seconds": list(curve.values())}
 
 
 def typical_seconds(rounds: Sequence[dict[int, float]]) -> dict[int, float]:
@@ -177,7 +182,3 @@ def _now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
-
-
-def _lists(curve: dict[int, float]) -> dict[str, Any]:
-    return {"tokens": list(curve), "seconds": list(curve.values())}
