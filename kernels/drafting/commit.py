@@ -46,7 +46,7 @@ class Committer:
         fields = {
             **buffers,
             "state": state.fields,
-            "lessons": state.lessons,
+            "training": state.training,
             "learner": network.learner_fields(),
             "log": log,
         }
@@ -58,7 +58,7 @@ class Committer:
         self._slots, self._tokens, self._counts = (
             CheckedIndices(batch, name) for name in ("slots", "tokens", "counts")
         )
-        self._other_blocks = _KNOWN["kLessons"] + 1 + 2 * sharing_blocks(device)
+        self._other_blocks = _KNOWN["kTrainingSamples"] + 1 + 2 * sharing_blocks(device)
         self._can_defer = self._is_unlogged = self._is_captured = False
 
     def set_batch(

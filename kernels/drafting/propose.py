@@ -28,7 +28,7 @@ class Proposer:
             "propose",
             device,
             state=state.fields,
-            lessons=state.lessons,
+            training=state.training,
             chain=chain,
             malformed_rows=self._malformed_rows,
         )

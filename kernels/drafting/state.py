@@ -14,7 +14,7 @@ from draftgram.kernels.errors import InputError
 from draftgram.kernels.hints import GrammarHints
 from draftgram.kernels.runtime.layout import constants, struct_dtype
 
-_STATE, _LESSON = "drafting/state.cuh", "drafting/lesson.cuh"
+_STATE, _TRAINING = "drafting/state.cuh", "drafting/training_sample.cuh"
 
 MAX_CONTEXT: int = 1 << constants(_STATE)["kPositionBits"]
 DRAFT_SLOT = struct_dtype(_STATE, "DraftSlot")
@@ -86,7 +86,7 @@ class DrafterState:
         levels = constants(_STATE)["kRecycledLevels"]
         entries = max(sizes.recycled_bytes // (levels * _RECYCLED_ENTRY.itemsize), 1)
         self.recycled = structs(_RECYCLED_ENTRY, levels, entries, device=device)
-        self.lessons = _lesson_fields(device)
+        self.training = _training_buffers(device)
         self.clock = zeros(1)
 
         own = {
@@ -99,7 +99,7 @@ class DrafterState:
             "tuning": self.tuning,
             "clock": self.clock,
         }
-        held = [*own.values(), self.recycled, *self.lessons.values()]
+        held = [*own.values(), self.recycled, *self.training.values()]
         self.nbytes = sum(tensor.nbytes for tensor in held)
         self.nbytes += self.contexts.nbytes if token_buffer is None else 0
         self.fields = {
@@ -138,10 +138,10 @@ def check_rows(rows: int, max_requests: int) -> None:
         raise InputError(f"slots has {rows} rows, more than max_requests ({max_requests})")
 
 
-def _lesson_fields(device: torch.device) -> dict[str, Any]:
-    known = constants(_LESSON)
-    lessons, examples = known["kLessons"], known["kMaxTasks"]
+def _training_buffers(device: torch.device) -> dict[str, Any]:
+    known = constants(_TRAINING)
+    samples, examples = known["kTrainingSamples"], known["kMaxTasks"]
     return {
-        "lessons": structs(struct_dtype(_LESSON, "Lesson"), lessons, device=device),
-        "examples": structs(struct_dtype(_LESSON, "Example"), lessons, examples, device=device),
+        "samples": structs(struct_dtype(_TRAINING, "TrainingSample"), samples, device=device),
+        "examples": structs(struct_dtype(_TRAINING, "Example"), samples, examples, device=device),
     }

@@ -21,7 +21,7 @@ from tests.reference.sources import Corpus, Cursor
 
 
 class Twin:
-    """A drafter and its reference, told the same. Slots are below 8, so each has its own lesson."""
+    """A drafter and its reference, told the same. Below 8, no slots share a training sample."""
 
     def __init__(self, device, **options):
         self.drafter = small_drafter(device, history_bytes=1 << 15, **options)

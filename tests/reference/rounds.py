@@ -79,13 +79,13 @@ class Step:
         ):
             rank = sum(bool((-probs[other], other) < (-probs[node], node)) for other in siblings)
             octave = (bits(probs[node] / max(probs[parent] - probs[node], f32(1e-30))) >> 23) - 127
-            worth = np.clip(probs[node] / max(probs[parent], f32(1e-30)), f32(0.4), f32(0.98))
-            worth = self.guess_chance if self.trust < 2 else worth if given else f32(0.65)
+            chance = np.clip(probs[node] / max(probs[parent], f32(1e-30)), f32(0.4), f32(0.98))
+            chance = self.guess_chance if self.trust < 2 else chance if given else f32(0.65)
             run = [node]
             while run[-1] in parents:
                 run.append(parents.index(run[-1]))
             odds = min(max(octave + 7, 1), 13) if given else 0
-            yield Merged(tokens[node], rank, odds, worth, len(run) - 1)
+            yield Merged(tokens[node], rank, odds, chance, len(run) - 1)
 
     def best_merged(self, path):
         return next((child for child in self.merged_children(path) if child.rank == 0), None)
@@ -166,7 +166,7 @@ def guesses(step, node, chain):
                 lead.text != OWN_CONTEXT or not len(step.context) <= lead.position < len(text) - 32
             )
             led = source[lead.position] if lead.position < len(source) and in_reach else None
-        token, worth = led, f32(0) if led is None else continuation_prob(lead.length)
+        token, chance = led, f32(0) if led is None else continuation_prob(lead.length)
         if step.salt and (led is None or (not history_is_behind and lead.length < 18)):
             orders = [order for order in ORDERS if order > (0 if led is None else lead.length)]
             found = [
@@ -174,17 +174,17 @@ def guesses(step, node, chain):
             ]
             if not (history_is_behind := not found):
                 order, counts = found[-1]
-                token, worth = max(counts, key=counts.get), continuation_prob(order)
+                token, chance = max(counts, key=counts.get), continuation_prob(order)
         child = step.best_merged(path)
-        if child and (told := step.guess_chance if chain else child.worth) > worth:
-            token, worth = child.token, told
+        if child and (told := step.guess_chance if chain else child.chance) > chance:
+            token, chance = child.token, told
         hint = step.hint_at(path)
-        token, worth = (token, worth) if hint.forced is None else (hint.forced, f32(1))
+        token, chance = (token, chance) if hint.forced is None else (hint.forced, f32(1))
         if child and step.is_kept:
-            token, worth = child.token, f32(1)
+            token, chance = child.token, f32(1)
         elif token is None or token >= step.vocab_size or not hint.allows(token):
             return
-        if (total := total * worth) < f32(0.05):
+        if (total := total * chance) < f32(0.05):
             return
         lead = lead.advanced() if token == led else Lead()
         path.append(token)

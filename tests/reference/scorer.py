@@ -38,7 +38,7 @@ class Merged(NamedTuple):
     token: int
     rank: int
     odds: int
-    worth: float
+    chance: float
     run: int
     """The guesses below it."""
 
@@ -159,10 +159,10 @@ class Scoring:
             offers.append((end, length, [row("Rejoined", *place)]))
         for end, length, rows in offers:
             reach = 32 if kind == PREDICTION and unbroken and not cursor.run else length
-            worth = min(reach + (gap <= 4 + reach) * cursor.run // 4, 32)
-            credit = ("context", "prediction")[kind], worth
+            credited = min(reach + (gap <= 4 + reach) * cursor.run // 4, 32)
+            credit = ("context", "prediction")[kind], credited
             if end < len(followed):
-                self._vote(followed[end], *rows, credit=credit, lead=(worth, kind, end))
+                self._vote(followed[end], *rows, credit=credit, lead=(credited, kind, end))
 
     def _merged(self):
         trust, depth = self.step.trust, log_bucket(len(self.path), 4)

@@ -1,7 +1,7 @@
 // A whole commit in one launch, whose blocks do different jobs side by side:
 //
 //   a block a row     append    extends the context, and notes the new tokens in this backlog
-//   a block a lesson  learn     sums gradients in this backlog
+//   a block a sample  learn     sums a training sample's gradients in this backlog
 //   one block         log       logs the last backlog's tokens, and applies its counts
 //   `shares` blocks   adapt     apply the last backlog's gradients
 //   `shares` blocks   remember  count the last backlog's tokens in the history
@@ -17,7 +17,7 @@ namespace dg {
 struct CommitArgs {
   DrafterState state;
   NewTokens batch;
-  Lessons lessons;
+  TrainingBuffers training;
   Learner learner;
   HistoryLog log;
   Backlog* backlogs;  // [2]
@@ -63,7 +63,7 @@ template <class Block>
 DG_FN void do_job(const Block& block, const CommitArgs& args, CommitShared& shared) {
   const DrafterState& state = args.state;
   const int64_t tick = take_tick(block, state, shared);
-  const int turn = tick % 2, shares = (block.count() - args.batch.rows - kLessons - 1) / 2;
+  const int turn = tick % 2, shares = (block.count() - args.batch.rows - kTrainingSamples - 1) / 2;
   Backlog &current = args.backlogs[turn], &last = args.backlogs[1 - turn];
 
   int job = block.index();
@@ -71,10 +71,10 @@ DG_FN void do_job(const Block& block, const CommitArgs& args, CommitShared& shar
     return remember_tokens(block, state.history, responses_of(args, 1 - turn), job, shares,
                            kOrderZeroTokens, shared.remember);
   }
-  if ((job -= shares) < kLessons) {
-    return learn(block, state, args.batch, args.lessons, job, tick, current, shared.learn);
+  if ((job -= shares) < kTrainingSamples) {
+    return learn(block, state, args.batch, args.training, job, tick, current, shared.learn);
   }
-  if ((job -= kLessons) < shares)
+  if ((job -= kTrainingSamples) < shares)
     return adapt_weights(block, state, args.learner, last, job, shares);
   if ((job -= shares) == 0) {
     if (!last.is_logged) log_tokens(block, args.log, responses_of(args, 1 - turn), shared.remember);

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/packed_argmax.cuh"
-#include "drafting/lesson.cuh"
+#include "drafting/training_sample.cuh"
 
 namespace dg {
 

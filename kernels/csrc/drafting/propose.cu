@@ -10,7 +10,7 @@ struct ProposeArgs {
   DrafterState state;
   Hints hints;
   MergedTrees merged;
-  Lessons lessons;
+  TrainingBuffers training;
   Indices slots;
   Indices limits;  // The most nodes for each row. May be null.
   int32_t* tokens;
@@ -35,27 +35,29 @@ DG_FN int32_t last_token(const DrafterState& state, int64_t slot) {
       .contexts[slot * state.context_stride + clamp(request.length, 1, state.max_context) - 1];
 }
 
-// Gives the rounds a lesson to write, if it is this row's turn. Begins with a barrier.
+// Gives the rounds a training sample to write, if it is this row's turn. Begins with a barrier.
 template <class Block>
-DG_FN void claim_lesson(const Block& block, const ProposeArgs& args, int64_t slot, int length,
-                        Rounds& rounds) {
+DG_FN void claim_training_sample(const Block& block, const ProposeArgs& args, int64_t slot,
+                                 int length, Rounds& rounds) {
   const int64_t tick = *args.state.clock >> kTickBits;
   const auto turn = [&](int64_t of) {
     return scramble(static_cast<uint32_t>(of + tick * kMaxRequests));
   };
   const bool yields = block.any(block.count(), [&](int row) {
     const int64_t other = at(args.slots, row);
-    return other >= 0 && other % kLessons == slot % kLessons && turn(other) > turn(slot);
+    return other >= 0 && other % kTrainingSamples == slot % kTrainingSamples &&
+           turn(other) > turn(slot);
   });
   block.once([&] {
-    rounds.lesson = nullptr;
+    rounds.sample = nullptr;
     // A full context lacks the last tokens, so what is scored on it would teach nonsense.
     if (yields || args.state.requests[slot].status != kRunning) return;
-    Lesson& lesson = args.lessons.lessons[slot % kLessons];
-    if (lesson.size && lesson.slot != slot && tick - lesson.tick < kLessonPatience) return;
-    lesson.slot = static_cast<int32_t>(slot), lesson.tick = tick;
-    lesson.serial = args.state.requests[slot].serial, lesson.length = length;
-    rounds.lesson = &lesson, rounds.examples = args.lessons.examples + slot % kLessons * kMaxTasks;
+    TrainingSample& sample = args.training.samples[slot % kTrainingSamples];
+    if (sample.size && sample.slot != slot && tick - sample.tick < kSamplePatience) return;
+    sample.slot = static_cast<int32_t>(slot), sample.tick = tick;
+    sample.serial = args.state.requests[slot].serial, sample.length = length;
+    rounds.sample = &sample,
+    rounds.examples = args.training.examples + slot % kTrainingSamples * kMaxTasks;
   });
 }
 
@@ -105,7 +107,7 @@ DG_FN void propose(const Block& block, const ProposeArgs& args, ProposeShared& s
   const DraftSlot& request = state.requests[slot];
   const Text context = {state.contexts + slot * state.context_stride,
                         clamp(request.length, 1, state.max_context)};
-  claim_lesson(block, args, slot, context.length, shared.rounds);
+  claim_training_sample(block, args, slot, context.length, shared.rounds);
   block.once([&] { shared.rounds.slot = slot, shared.rounds.root = root; });
   shared.rounds.sources.prepare(block, state, slot, context, last, args.hints, args.merged);
   Growth<Block> growth = {block, state, args.hints, shared.rounds, limit, args.chain != 0};
@@ -130,12 +132,12 @@ DG_FN void propose(const Block& block, const ProposeArgs& args, ProposeShared& s
   const int size = merged.is_sound || own == kRunning ? growth.size : 1;
   write_tree(block, args, shared.rounds.slot, size, kept_size, merged.is_sound ? own : kBadTree,
              draft_at);
-  Lesson* lesson = shared.rounds.lesson;
-  if (!lesson) return;
+  TrainingSample* sample = shared.rounds.sample;
+  if (!sample) return;
   block.for_each(growth.size, [&](int node) {
-    lesson->drafts[node] = draft_at(node).word, lesson->examples[node] = tree[node].task;
+    sample->drafts[node] = draft_at(node).word, sample->examples[node] = tree[node].task;
   });
-  block.once([&] { lesson->size = growth.size; });
+  block.once([&] { sample->size = growth.size; });
 }
 
 }  // namespace dg

@@ -1,7 +1,7 @@
-// Writes what a scorer found into a lesson (drafting/lesson.cuh).
+// Writes what a scorer found into a training sample.
 #pragma once
 
-#include "drafting/lesson.cuh"
+#include "drafting/training_sample.cuh"
 #include "drafting/scorer.cuh"
 
 namespace dg {
@@ -18,17 +18,17 @@ DG_FN void record_example(const Warp& warp, const Scorer& scorer, Example& examp
 }
 
 DG_FN void record_root(const Warp& warp, const Scorer& scorer, const RequestSources& sources,
-                       Lesson& lesson) {
+                       TrainingSample& sample) {
   const int merged = sources.merged.best_child(warp, sources.merged.size ? 0 : -1);
   warp.once([&] {
-    lesson.merged_token = merged < 0 ? -1 : sources.merged.tokens[merged];
-    lesson.corpus_count = sources.corpora.pooled_count();
+    sample.merged_token = merged < 0 ? -1 : sources.merged.tokens[merged];
+    sample.corpus_count = sources.corpora.pooled_count();
   });
   warp.for_each(sources.corpora.pooled_count() * kTopSuccessors, [&](int item) {
     const int i = item / kTopSuccessors, rank = item % kTopSuccessors;
-    if (!rank) lesson.corpus_rows[i] = sources.corpora.rows[i];
+    if (!rank) sample.corpus_rows[i] = sources.corpora.rows[i];
     const Trie& trie = sources.corpora.tries[i];
-    lesson.successors[i][rank] =
+    sample.successors[i][rank] =
         TrieNode::at(trie, scorer.corpora.hits[i].targets[0]).successors.at(trie, rank);
   });
 }

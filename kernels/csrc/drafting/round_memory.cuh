@@ -1,7 +1,7 @@
 // The shared memory in which drafting/rounds.cuh grows a tree.
 #pragma once
 
-#include "drafting/lesson.cuh"
+#include "drafting/training_sample.cuh"
 #include "drafting/plan.cuh"
 #include "drafting/scorer.cuh"
 
@@ -74,7 +74,7 @@ struct Rounds {
   // These wait here, since the kernel has no registers to spare.
   int64_t slot;
   int32_t root;
-  Lesson* lesson;  // Or null.
+  TrainingSample* sample;  // Or null.
   Example* examples;
   Scorer scorers[kTasksARound];  // Scorer i does task i of the round.
   Node trees[2][kMaxNodes];      // Best first. Rounds write them in turn.

@@ -76,7 +76,7 @@ struct Growth {
     return lesser<int>((float_bits(1.0f) - float_bits(prob)) >> 22, Rounds::kBins - 1);
   }
 
-  // The discount can take a chance above 1. Rounded as a Draft is, so that the two compare.
+  // Tuning::discount can take a chance above 1. Rounded as a Draft is, so that the two compare.
   static DG_FN float child_prob(float parent, float chance) {
     return Draft::rounded(lesser(parent * chance, parent));
   }
@@ -264,9 +264,9 @@ struct Growth {
   DG_FN void end_task(const Warp& warp, int i) const {
     const int number = first_task() + i;
     Scorer& scorer = shared.scorers[i];
-    if (shared.lesson) {
+    if (shared.sample) {
       record_example(warp, scorer, shared.examples[number]);
-      if (!number) record_root(warp, scorer, shared.sources, *shared.lesson);
+      if (!number) record_root(warp, scorer, shared.sources, *shared.sample);
     }
     const Task& task = shared.tasks[number];
     const MergedSource& merged = shared.sources.merged;

@@ -1,4 +1,4 @@
-// Sums the gradients of one lesson's examples, at the nodes that the committed tokens reached.
+// Sums one training sample's gradients, at the nodes that the committed tokens reached.
 #pragma once
 
 #include "drafting/commit/backlog.cuh"
@@ -89,41 +89,41 @@ DG_FN void learn_example(const Warp& warp, const Example& example, int32_t truth
 
 // Notes which of the corpora, and whether the other drafter, had the first token.
 template <class Block>
-DG_FN void judge_sources(const Block& block, const Lesson& lesson, int32_t truth,
+DG_FN void judge_sources(const Block& block, const TrainingSample& sample, int32_t truth,
                          Backlog& backlog) {
-  block.for_each(lesson.corpus_count, [&](int i) {
+  block.for_each(sample.corpus_count, [&](int i) {
     bool known = false;
-    for (const uint32_t word : lesson.successors[i]) {
+    for (const uint32_t word : sample.successors[i]) {
       known |= word && static_cast<int32_t>(word & kTokenMask) == truth;
     }
-    grid_add(&backlog.corpus_trials[lesson.corpus_rows[i]], 1);
-    grid_add(&backlog.corpus_hits[lesson.corpus_rows[i]], known);
+    grid_add(&backlog.corpus_trials[sample.corpus_rows[i]], 1);
+    grid_add(&backlog.corpus_hits[sample.corpus_rows[i]], known);
   });
   block.once([&] {
-    if (lesson.merged_token < 0) return;
+    if (sample.merged_token < 0) return;
     grid_add(&backlog.merged_trials, 1);
-    grid_add(&backlog.merged_hits, lesson.merged_token == truth);
+    grid_add(&backlog.merged_hits, sample.merged_token == truth);
   });
 }
 
 template <class Block>
 DG_FN void learn(const Block& block, const DrafterState& state, const NewTokens& batch,
-                 const Lessons& lessons, int number, int64_t tick, Backlog& backlog,
+                 const TrainingBuffers& training, int number, int64_t tick, Backlog& backlog,
                  LearnShared& shared) {
-  Lesson& lesson = lessons.lessons[number];
-  const int size = lesson.size;
+  TrainingSample& sample = training.samples[number];
+  const int size = sample.size;
   if (!size) return;
-  const int64_t slot = lesson.slot;
+  const int64_t slot = sample.slot;
   const int from_end = static_cast<int>(block.max(batch.rows, [&](int row) -> uint64_t {
     return at(batch.slots, row) == slot ? batch.rows - row : 0;
   }));
-  if (!from_end || state.requests[slot].serial != lesson.serial) return;
+  if (!from_end || state.requests[slot].serial != sample.serial) return;
   const RowTokens tokens = {batch, state.contexts + slot * state.context_stride,
-                            batch.rows - from_end, lesson.length};
+                            batch.rows - from_end, sample.length};
   const int count = lesser(tokens.checked_count(block, state), size);
   if (count <= 0) return;
 
-  block.for_each(size, [&](int node) { shared.tree[node].word = lesson.drafts[node]; });
+  block.for_each(size, [&](int node) { shared.tree[node].word = sample.drafts[node]; });
   block.for_each(count, [&](int i) { shared.tokens[i] = static_cast<int32_t>(tokens[i]); });
   block.sync();
   block.once([&] {
@@ -136,20 +136,20 @@ DG_FN void learn(const Block& block, const DrafterState& state, const NewTokens&
         shared.nodes[reached++] = node;
       }
     }
-    shared.reached = reached, lesson.size = 0;
+    shared.reached = reached, sample.size = 0;
   });
   block.sync();
 
   static_assert(Block::kWarps <= kLearningWarps, "each warp needs errors of its own");
   block.for_each_warp(shared.reached, [&](const Warp& warp, int i) {
-    const int example = lesson.examples[shared.nodes[i]];
+    const int example = sample.examples[shared.nodes[i]];
     if (example < 0) return;
     const uint32_t seed =
-        static_cast<uint32_t>(((tick * kLessons + number) * kMaxNodes + i) * kCandidates);
-    learn_example(warp, lessons.examples[number * kMaxTasks + example], shared.tokens[i], seed,
+        static_cast<uint32_t>(((tick * kTrainingSamples + number) * kMaxNodes + i) * kCandidates);
+    learn_example(warp, training.examples[number * kMaxTasks + example], shared.tokens[i], seed,
                   backlog, shared.warps[i % Block::kWarps]);
   });
-  judge_sources(block, lesson, shared.tokens[0], backlog);
+  judge_sources(block, sample, shared.tokens[0], backlog);
 }
 
 }  // namespace dg

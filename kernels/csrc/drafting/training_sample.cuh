@@ -9,10 +9,10 @@ namespace dg {
 constexpr int kTasksARound = 8;
 constexpr int kMaxTasks = kTasksARound * (kMaxNodes / kTasksARound + 1);
 
-// Slot s uses lesson s % kLessons. Where several rows would, they take turns.
-constexpr int kLessons = 8;
-// A lesson waits this many commits for its own, which a pipelined engine makes late.
-constexpr int kLessonPatience = 8;
+// Slot s uses training sample s % kTrainingSamples. Where several rows would, they take turns.
+constexpr int kTrainingSamples = 8;
+// A sample waits this many commits for its own, which a pipelined engine makes late.
+constexpr int kSamplePatience = 8;
 
 // One task.
 struct Example {
@@ -24,7 +24,7 @@ struct Example {
   uint32_t votes[kMaxVotes];
 };
 
-struct Lesson {
+struct TrainingSample {
   int32_t size;  // Of the tree. 0 once it has been learned from.
   int32_t slot;
   int32_t serial;
@@ -39,9 +39,9 @@ struct Lesson {
   uint32_t successors[kPooledCorpora][kTopSuccessors];
 };
 
-struct Lessons {
-  Lesson* lessons;    // [kLessons]
-  Example* examples;  // [kLessons, kMaxTasks]
+struct TrainingBuffers {
+  TrainingSample* samples;  // [kTrainingSamples]
+  Example* examples;        // [kTrainingSamples, kMaxTasks]
 };
 
 }  // namespace dg
