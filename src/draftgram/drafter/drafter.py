@@ -257,8 +257,12 @@ class Drafter:
     ) -> None:
         """Extends each row's request by the first `counts[row]` of `tokens[row]`.
 
-        A row with a bad slot, count or token changes nothing, and says so in `row_status`. Other
-        requests see the tokens after the next commit, or at once if it answers no `propose`.
+        A row with a bad slot, count or token changes nothing, and says so in `row_status`.
+
+        A commit that answers a `propose` defers learning, so other requests see its tokens after
+        the next commit. It answers one if it is the first since, and has more rows than requests
+        were added in between. Any other commit takes effect at once. A graph keeps the choice
+        that was made at its capture.
         """
         self._check_open()
         if (tokens is None) != self._external_tokens:
