@@ -56,7 +56,7 @@ DG_FN void claim_training_sample(const Block& block, const ProposeArgs& args, in
     if (sample.size && sample.slot != slot && tick - sample.tick < kSamplePatience) return;
     sample.slot = static_cast<int32_t>(slot), sample.tick = tick;
     sample.serial = args.state.requests[slot].serial, sample.length = length;
-    rounds.sample = &sample,
+    rounds.sample = &sample;
     rounds.examples = args.training.examples + slot % kTrainingSamples * kMaxTasks;
   });
 }
