@@ -261,8 +261,8 @@ class Drafter:
 
         A commit that answers a `propose` defers learning, so other requests see its tokens after
         the next commit. It answers one if it is the first since, and has more rows than requests
-        were added in between. Any other commit takes effect at once. A graph keeps the choice
-        that was made at its capture.
+        were added in between. A commit in a CUDA graph defers too. Any other takes effect at once,
+        and so does every commit whose `tokens` has more than 110 columns.
         """
         self._check_open()
         if (tokens is None) != self._external_tokens:
