@@ -81,7 +81,7 @@ class Step:
             guess_probs=self.guess_probs,
             all_rows=True,
         )
-        self.drafter.commit(self.slots, self.out.tokens, self.out.counts)
+        self.drafter.commit(self.slots, self.out.tokens, self.out.counts, defer_learning=True)
         self.drafter.recycle(self.tree, self.guesses, self.guess_probs)
         self.model.keep(self.slots, self.tree, self.out)
 

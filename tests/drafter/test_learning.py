@@ -176,6 +176,37 @@ def test_only_a_narrow_commit_that_answers_a_propose_is_remembered_late(
     assert bool(drafter.history.sets.any()) != is_late
 
 
+@pytest.mark.parametrize("proposes", [False, True])
+@pytest.mark.parametrize(
+    ("defer_learning", "width", "is_late"),
+    [(True, 30, True), (False, 30, False), (True, 111, False)],
+)
+def test_a_caller_chooses_when_other_requests_see_a_commit(
+    device, proposes, defer_learning, width, is_late
+):
+    drafter, text = small_drafter(device), unique_text(1 + width)
+    drafter.add_request(0, text[:1])
+    if proposes:
+        propose(drafter, [0])
+    commit(drafter, {0: text[1:]}, defer_learning=defer_learning)
+    drafter.add_request(1, text[:20])
+    assert (text[20] in drafted(drafter, 1)) != is_late
+    commit(drafter, {0: []})
+    assert best_path(drafter, 1)[:4] == text[20:24]
+
+
+@pytest.mark.parametrize(("defer_learning", "remembered"), [(True, 110), (False, 300)])
+def test_deferring_limits_what_the_history_takes_from_a_token_buffer(
+    device, tmp_path, defer_learning, remembered
+):
+    buffer = torch.tensor([unique_text(512)] * 4, dtype=torch.int32, device=device)
+    drafter = small_drafter(device, token_buffer=buffer)
+    drafter.attach_request(0, 1)
+    propose(drafter, [0])
+    drafter.commit(ints(drafter, [0]), None, ints(drafter, [300]), defer_learning=defer_learning)
+    assert drafter.history.save(tmp_path / "history") == remembered
+
+
 def test_a_save_has_the_last_commit_and_changes_no_draft(device, tmp_path):
     text, trees = unique_text(40), []
     for saves in (0, 2):

@@ -31,12 +31,13 @@ def ints(drafter, values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype, device=drafter.device)
 
 
-def commit(drafter, rows):
+def commit(drafter, rows, **options):
     """`rows` maps a slot to its new tokens."""
     width = max(map(len, rows.values()))
     tokens = [[*row, *[0] * (width - len(row))] for row in rows.values()]
     counts = [len(row) for row in rows.values()]
-    drafter.commit(ints(drafter, list(rows)), ints(drafter, tokens), ints(drafter, counts))
+    slots = ints(drafter, list(rows))
+    drafter.commit(slots, ints(drafter, tokens), ints(drafter, counts), **options)
 
 
 def propose(drafter, slots, **options):

@@ -253,26 +253,35 @@ class Drafter:
 
     @traced("commit")
     def commit(
-        self, slots: torch.Tensor, tokens: torch.Tensor | None, counts: torch.Tensor
+        self,
+        slots: torch.Tensor,
+        tokens: torch.Tensor | None,
+        counts: torch.Tensor,
+        *,
+        defer_learning: bool | None = None,
     ) -> None:
         """Extends each row's request by the first `counts[row]` of `tokens[row]`.
 
         A row with a bad slot, count or token changes nothing, and says so in `row_status`.
 
-        A commit that answers a `propose` defers learning, so other requests see its tokens after
-        the next commit. It answers one if it is the first since, and has more rows than requests
-        were added in between. A commit in a CUDA graph defers too. Any other takes effect at once,
-        and so does every commit whose `tokens` has more than 110 columns.
+        `defer_learning=True` is for decoding steps: other requests see the tokens after the next
+        commit that has rows. With False they see them at once, which takes a second launch. By
+        default, a commit defers if it is the first since a `propose`, and has more rows than
+        requests were added in between.
+
+        Whatever is passed, a commit whose `tokens` has more than 110 columns never defers, and any
+        other in a CUDA graph always does. With a `token_buffer`, a commit that defers gives the
+        history only each row's last 110 tokens.
         """
         self._check_open()
         if (tokens is None) != self._external_tokens:
             raise InputError("tokens must be None with a token_buffer, and a tensor without one")
         rows = self._commit.set_batch(slots, tokens, counts)
-        # A decoding step should not wait for learning, but text that is only put in should count
-        # at once. Reading `slots` would wait for the device, so the two are told apart by number:
-        # with more rows than new requests, some row must be older than the last `propose`.
-        answers_propose = self._has_unanswered_propose and rows > self._added_since_propose
-        self._commit.launch(defer_learning=answers_propose)
+        if defer_learning is None:
+            # Reading `slots` would wait for the device, so a decoding step is known by number:
+            # with more rows than new requests, some row must be older than the last `propose`.
+            defer_learning = self._has_unanswered_propose and rows > self._added_since_propose
+        self._commit.launch(defer_learning=defer_learning)
         self._rows = self._committed_rows = rows
         self._has_unanswered_propose = False
 

@@ -46,6 +46,14 @@ def continues_text(drafting, tenant, fields=None):
     return drafting.drafter.propose(ints(drafting, [2])).tokens[0, 1:].tolist() == TEXT[10:14]
 
 
+def test_a_step_of_new_requests_alone_defers_learning_too(device):
+    drafting = core(device)
+    drafting.add(0, [3], (), Tenant(), None)
+    for is_remembered in (False, True):
+        drafting.commit(ints(drafting, [0]), ints(drafting, [[4]]), ints(drafting, [1]))
+        assert bool(drafting.drafter.history.sets.any()) == is_remembered
+
+
 @pytest.mark.parametrize("writer", TENANTS, ids=ascii)
 def test_a_response_is_drafted_for_its_own_salt_and_adapter_alone(device, writer):
     drafting = core(device)

@@ -129,7 +129,7 @@ class Drafting:
         self, slots: torch.Tensor, tokens: torch.Tensor | None, counts: torch.Tensor
     ) -> None:
         """Takes in a step's tokens, and the guesses that were found in its logits."""
-        self.drafter.commit(slots, tokens, counts)
+        self.drafter.commit(slots, tokens, counts, defer_learning=True)
         found, self._to_recycle = self._to_recycle, None
         if found is not None:
             self.drafter.recycle(*found)

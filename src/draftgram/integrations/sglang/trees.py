@@ -107,7 +107,8 @@ class Trees:
                 behind[row] = slot if req.inflight_steps > 1 else -1
         if behind.max() >= 0:
             slots = _upload(behind, self.drafter.device)
-            self.drafter.commit(slots, last_tokens.view(-1, stride), self._ones[: len(behind)])
+            tokens, counts = last_tokens.view(-1, stride), self._ones[: len(behind)]
+            self.drafter.commit(slots, tokens, counts, defer_learning=False)
 
     def propose(self, batch: Any, **how: Any) -> DraftTree:
         """`how` has keywords of `Drafter.propose`."""
