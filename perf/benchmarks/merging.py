@@ -58,6 +58,13 @@ class RecordedDrafter:
         return dg.DraftTree(tokens, parents, probs if self._with_probs else None, sizes)
 
 
+class KeepingPlayer(DrafterPlayer):
+    """Keeps all of the other drafter's guesses, and fills the rest of the draft."""
+
+    def _propose_options(self, slots: list[int], contexts: list[Tokens]) -> dict[str, Any]:
+        return super()._propose_options(slots, contexts) | {"keep_merged": True}
+
+
 class Switch:
     """Takes our chain where the context's last tokens occurred before, and else the guesses.
 
@@ -138,7 +145,7 @@ def measure(traces: Workloads, workload: str, listed: Sequence[Any]) -> dict[str
     for shape, case, player in [
         *((shape, "merged", partial(DrafterPlayer, other=deep())) for shape in _DEEP_SHAPES),
         ("chain-7", "merged without probs", partial(DrafterPlayer, other=deep(with_probs=False))),
-        ("chain-15", "kept", partial(DrafterPlayer, other=deep(), keeps_other=True)),
+        ("chain-15", "kept", partial(KeepingPlayer, other=deep())),
     ]:
         with warm(*_DEEP_SHAPES[shape]) as drafter:
             replay = Replay(player(drafter), played, 1).run()

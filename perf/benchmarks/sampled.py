@@ -22,10 +22,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import draftgram as dg
 from draftgram.kernels.runtime.device import resolve_device
-from draftgram.replay.players import DrafterPlayer
 from draftgram.replay.run import Admission, Replay, Tokens
 from draftgram.replay.trace import Conversation, Request
-from perf.benchmarks.merging import Switch
+from perf.benchmarks.merging import KeepingPlayer, Switch
 from perf.benchmarks.prompts import CODE_EDITS, FREE_FORM, JSON, SUMMARIES
 from perf.timer import write_results
 from perf.workloads import TOKENIZER, json_lines
@@ -112,8 +111,7 @@ def measure(answers: list[Answer], vocab_size: int, seeds: int) -> dict[str, dic
 
     def continued(depth: int, drafts: int, seed: int) -> float:
         with dg.Drafter(vocab_size, 1, longest, 1 + drafts, True, device="cpu") as drafter:
-            other = SampledDrafter(answers, depth, seed)
-            player = DrafterPlayer(drafter, other=other, keeps_other=True)
+            player = KeepingPlayer(drafter, other=SampledDrafter(answers, depth, seed))
             return Replay(player, played, 1).run().tokens_per_step
 
     return {

@@ -51,7 +51,6 @@ class DrafterPlayer:
     """Gives the curve for a number of live requests."""
     guide: GrammarGuide | None = None
     other: OtherDrafter | None = None
-    keeps_other: bool = False
     history: bool = True
     calibrates: bool = False
     """Whether to fill `calibration`, which takes a good part of a step's time."""
@@ -74,13 +73,7 @@ class DrafterPlayer:
 
     def propose(self, slots: list[int], contexts: list[Tokens]) -> list[Draft]:
         self._slots = torch.tensor(slots, device=self.drafter.device)
-        options: dict[str, Any] = {}
-        if self.nodes_per_request is not None:
-            options["budget"] = int(self.nodes_per_request * len(slots))
-        if self.cost:
-            options["cost"] = self.cost(len(slots))
-        if self.other:
-            options |= {"merge": self.other.draft(slots, contexts), "keep_merged": self.keeps_other}
+        options = self._propose_options(slots, contexts)
         started = self._now()
         if self.guide:
             self._tree = self.guide.propose(self.drafter, self._slots, **options)
@@ -102,7 +95,7 @@ class DrafterPlayer:
         device = self.drafter.device
         gained = torch.from_numpy(tokens).to(device), torch.tensor(counts, device=device)
         started = self._now()
-        self.drafter.commit(self._slots, *gained)
+        self.drafter.commit(self._slots, *gained, defer_learning=True)
         self.seconds += self._now() - started
 
     def finish(self, slot: int) -> None:
@@ -113,6 +106,16 @@ class DrafterPlayer:
         tokens = torch.from_numpy(np.concatenate(responses, dtype=np.int32))
         offsets = np.cumsum([0, *map(len, responses)])
         self.drafter.history.remember(tokens, offsets, namespace_salt(""))
+
+    def _propose_options(self, slots: list[int], contexts: list[Tokens]) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if self.nodes_per_request is not None:
+            options["budget"] = int(self.nodes_per_request * len(slots))
+        if self.cost:
+            options["cost"] = self.cost(len(slots))
+        if self.other:
+            options["merge"] = self.other.draft(slots, contexts)
+        return options
 
     def _now(self) -> float:
         if self.drafter.device.type == "cuda":
