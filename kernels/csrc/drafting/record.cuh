@@ -1,8 +1,8 @@
 // Writes what a scorer found into a training sample.
 #pragma once
 
-#include "drafting/training_sample.cuh"
 #include "drafting/scorer.cuh"
+#include "drafting/training_sample.cuh"
 
 namespace dg {
 

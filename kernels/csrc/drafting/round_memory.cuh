@@ -1,9 +1,9 @@
 // The shared memory in which drafting/rounds.cuh grows a tree.
 #pragma once
 
-#include "drafting/training_sample.cuh"
 #include "drafting/plan.cuh"
 #include "drafting/scorer.cuh"
+#include "drafting/training_sample.cuh"
 
 namespace dg {
 

@@ -17,6 +17,8 @@
 // A task's `number` counts through all rounds, and `i` within one. drafting/round_memory.cuh has
 // the data, drafting/candidates.cuh says what a tail, a Credit and a Lead are, and common/group.cuh
 // has the rules for Block and Warp. On a CPU, where `Warp::kIsSerial`, one thread does it all.
+// A Draft (drafting/state.cuh) is one word that sorts as the nodes do. "Merged" tokens are those
+// of another drafter's tree.
 #pragma once
 
 #include "drafting/guess.cuh"
@@ -35,7 +37,8 @@ constexpr int kGrammarReach = 8, kMergedReach = 3;
 // A lead of this length is not given up for text that a corpus repeats.
 constexpr int kFirmLead = 4;
 
-// Enough to score every node, and a round for wrong guesses. The batch waits for its slowest row.
+// Enough tasks for every node if the guesses hold, and one round more for those that do not. The
+// batch waits for its slowest row.
 DG_FN int rounds_for(int nodes) {
   return greater((nodes + kTasksARound - 1) / kTasksARound + 1, kLeastRounds);
 }
@@ -333,7 +336,8 @@ struct Growth {
         if (bin_of(prob) > last) return;
         const int entry = block_add(&shared.contender_count, 1);
         int origin = Credit{scorer.credits[candidate]}.origin();
-        // A credit names a corpus by its place in the request's pool, and a draft by its row.
+        // A credit names a corpus by its place in the request's pool, and a draft by its row in
+        // the table of all corpora.
         if (origin >= kFromCorpus)
           origin = kFromCorpus + shared.sources.corpora.rows[origin - kFromCorpus];
         shared.contenders[entry] =
@@ -359,7 +363,8 @@ struct Growth {
             for (int other = 1 + team.member(); other < count; other += team.size()) {
               better += shared.contenders[other] > own;
             }
-            // The root stays first, even beside a child that is certain.
+            // The root stays first, even beside a child that is certain. A product, unlike a
+            // branch, keeps the root's team in the shuffles.
             const int rank = (i > 0) * (1 + team.sum(better));
             if (!team.writes() || i >= count || rank >= limit) return;
             const int home = shared.homes[i];
@@ -393,8 +398,9 @@ struct Growth {
     };
   }
 
-  // Where a candidate stands in a text that guesses can go on copying. That is one of the request's
-  // own, unless a corpus has the credit, for its deepest match, and goes on in only one way.
+  // Where a candidate stands in a text that guesses can go on copying. That is normally one of the
+  // request's own. A corpus takes its place if its deepest match earned the credit, and has only
+  // one continuation.
   DG_FN Lead lead_of(const Scorer& scorer, int candidate, Credit credit) const {
     Lead lead = Lead::unpack(scorer.leads[candidate]);
     if (credit.origin() >= kFromCorpus) {

@@ -1,10 +1,10 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Chooses each job's token from the scan's summary, and cancels the jobs that it rules out.
 
-A job is one node of one request's tree (jobs.py), and its row is that node's logits. The scan has
+A job is one node of one request's tree (jobs.py), and its row is that node's logits. scan.py has
 cut the row into blocks and left a summary: each block's largest key and, where a draw needs it,
-its mass. So most of the row need not be read again. A key is an integer that sorts as a logit does,
-and a rank is a key and an id in one integer (tiles.py).
+its mass, the sum of its weights. So most of the row need not be read again. A key is an integer
+that sorts as a logit does, and a rank is a key and an id in one integer (tiles.py).
 
 A greedy job reads its best block. Any other makes a draw by the rules in race.py: from a shortlist
 if its top-k is small, or else from the whole row. Start reading at `pick_tokens`.
@@ -72,12 +72,12 @@ _GRAMMAR_FAILED = tl.constexpr(Status.GRAMMAR_FAILED.value)
 # What a mask allows. They rise, so that the maximum over the tokens tells it for the row.
 _NOTHING = tl.constexpr(0)
 _ONLY_BANNED = tl.constexpr(1)  # the stop tokens, while min_tokens holds
-_UNBANNED = tl.constexpr(2)  # so the logits are at fault, and not the mask
+_UNBANNED = tl.constexpr(2)  # so the logits, or an option such as bad words, emptied the row
 
 
 @triton.jit
 def _what_mask_allows(row):
-    """Tells why a masked row has no finite logit, from the mask and the bans alone."""
+    """Tells why a masked row has no finite logit, from the mask and min_tokens' ban alone."""
     banned_marks = tl.load(row.job + BANNED).to(tl.int32)
     # In each turn, each warp takes one block, and each thread a quad of its tokens.
     found = tl.full([1, QUAD, WARPS, BLOCK_QUADS], _NOTHING, tl.int32)
@@ -102,14 +102,14 @@ def _scan_without_ban(row, summary):
     A grammar that has ended allows nothing else, and wins over min_tokens.
     """
     tl.store(row.job + BANNED, 0)
-    tl.debug_barrier()
+    tl.debug_barrier()  # All threads must see that the ban is lifted.
     scale = load_float(row.job + SCAN_SCALE)
     first = runtime_int(0)
     while first < blocks_of(row):
         blocks = first + tile_places(1)
         summarize_tile(summary, blocks, load_tile(row, quads_of(blocks)), scale)
         first += WARPS
-    tl.debug_barrier()
+    tl.debug_barrier()  # And all must see the new summary.
 
 
 @triton.jit
@@ -143,7 +143,8 @@ def _pick_randomly(row, summary, leaders, top):
 def _cancel_unreachable(root_job, node, choice, width, wave_end):
     """Takes the work from the later waves' nodes whose path leaves this node by another token.
 
-    Verification cannot reach them, so their logits are never read. sample.py explains waves.
+    Verification cannot reach them, so their logits are never read. A failed choice is negative
+    and equals no token, so it cancels all of them below this node. sample.py explains waves.
     """
     others = tl.arange(0, NODES)
     later = (others >= wave_end) & (others < width)
@@ -164,9 +165,9 @@ def pick_tokens(
 ):  # fmt: skip
     """Stores each job's CHOICE: a token, or minus the status that ends the request.
 
-    One program a job. The grid is the nodes from `wave_start` to below `wave_end`, by the batch's
-    requests. `jobs` and `scratch` are addresses, `area` sizes a job's share of the scratch memory,
-    `token_count` is the length of a row, and `width` the number of nodes in a tree.
+    One program a job. The grid is `(wave_end - wave_start, requests)`. `jobs` and `scratch` are
+    addresses, `area` sizes a job's share of the scratch memory, `token_count` is the length of a
+    row, and `width` the number of nodes in a tree.
     """
     node = wave_start + tl.program_id(0)
     index = tl.program_id(1) * width + node

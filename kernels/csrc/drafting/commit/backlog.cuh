@@ -1,9 +1,9 @@
 // What one launch of `commit` leaves for the next. Launches use two of these in turn.
 #pragma once
 
-#include "drafting/training_sample.cuh"
 #include "drafting/network.cuh"
 #include "drafting/sources/history.cuh"
+#include "drafting/training_sample.cuh"
 
 namespace dg {
 
